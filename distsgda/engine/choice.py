@@ -44,6 +44,10 @@ class Choice:
     reason: str | None = None
     """Why a quicker engine could not be used."""
 
+    @property
+    def is_stacked(self) -> bool:
+        return self.name in ("vectorised", "compiled")
+
 
 @dataclass(frozen=True)
 class _Watched:
@@ -68,6 +72,10 @@ class Workshop:
     draws: Draws
     gather: Callable[[Any], list[Any]]
     """All ranks must choose alike, or twins would round differently."""
+    threads: int
+    """That a stacked step will have."""
+    turns: int
+    """How many batches of replicates pass through the stacks."""
 
     def choose(self, setting: str, earlier: str) -> Choice:
         """`earlier` is the engine of the checkpoint that the run resumes from, or "auto"."""
@@ -142,7 +150,8 @@ class Workshop:
             raise Untraceable("there is no C++ compiler")
         leaves, columns = self.stacks[0].leaves(), trees.leaves(self.table.columns)
         arguments = [*leaves, *columns, self.example.rows[0], *self.example.given.tensors()]
-        compiled = compile_kernel(kernel, arguments, range(len(leaves), len(leaves) + len(columns)))
+        places = range(len(leaves), len(leaves) + len(columns))
+        compiled = compile_kernel(kernel, arguments, places, self.threads)
         return self._checked(Stacked(compiled, self.stacks, self.table))
 
     def _repays_compiling(self, kernel: GraphModule) -> bool:
@@ -150,7 +159,7 @@ class Workshop:
         results = [node.meta["val"] for node in kernel.graph.nodes if _computes(node)]
         entries = sum(tensor.numel() for tensor in trees.leaves(results) if tensor is not None)
         call = len(kernel.graph.nodes) * SECONDS_PER_OPERATION + entries * SECONDS_PER_ENTRY
-        calls = config.rounds * config.local_steps * len(self.stacks)
+        calls = config.rounds * config.local_steps * len(self.stacks) * self.turns
         return call * calls > SECONDS_THAT_REPAY_COMPILING
 
     def _checked(self, engine: Engine) -> Engine:

@@ -1,4 +1,9 @@
-"""Compile a stack's kernel to C++ with Inductor."""
+"""Compile a stack's kernel to C++ with Inductor.
+
+This is the one module that uses Inductor's inner interface. `torch.compile` wraps a kernel in
+guards and autograd bookkeeping that take several times as long as a small step does. If the
+interface changes, the run says so and uses the uncompiled kernel.
+"""
 
 import copy
 import hashlib
@@ -7,13 +12,15 @@ import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import cycle
 from pathlib import Path
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
 from filelock import FileLock
 from torch import Tensor
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
 from distsgda.engine.stacked import Kernel
 
@@ -21,13 +28,14 @@ OPTIONS = {
     # The engine builds every argument itself, and checks the kernel before it is used.
     "size_asserts": False,
     "alignment_asserts": False,
-    # Store each replica's scalars, which the loops over its weights would otherwise recompute.
-    "realize_opcount_threshold": 12,
     # A pool of compiler processes takes longer to start than one kernel takes to build.
     "compile_threads": 1,
+    "realize_opcount_threshold": 12,
 }
 ANY_ROW_COUNT = 2**31
 """Tables are declared this long, so that other shards reuse the kernel. It only indexes them."""
+WIDE_BROADCAST = 16
+"""A value that is used this many times is worth storing."""
 
 
 def has_compiler() -> bool:
@@ -35,41 +43,90 @@ def has_compiler() -> bool:
     return shutil.which(os.environ.get("CXX", usual)) is not None
 
 
-def compile_kernel(graph: GraphModule, arguments: list[Tensor], columns: range) -> Kernel:
-    """`columns` are the places of the table's tensors among the arguments.
-
-    This is the one function that uses Inductor's inner interface. `torch.compile` wraps a kernel
-    in guards and autograd bookkeeping that take several times as long as a small step does. If
-    the interface changes, the run says so and uses the uncompiled kernel.
-    """
-    from torch._functorch import config as autograd_config
-    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
-    from torch._inductor.runtime.cache_dir_utils import cache_dir
+def compile_kernel(
+    graph: GraphModule, arguments: list[Tensor], columns: range, threads: int
+) -> Kernel:
+    """`columns` are the places of the table's tensors among the arguments. It runs once on them."""
     from torch._subclasses import FakeTensorMode
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
-
-    built: list[Any] = []
-
-    def build(*inputs: Any, **options: Any) -> Any:
-        built.append(compile_fx_inner(*inputs, **options))
-        return built[0]
 
     graph = GraphModule(graph, copy.deepcopy(graph.graph))
     inputs = graph.graph.find_nodes(op="placeholder")
     tables = [node for node in inputs[columns.start : columns.stop] if _is_only_indexed(node)]
     for lookup in (user for table in tables for user in table.users):
         lookup.target = torch.ops.aten._unsafe_index.Tensor  # Our own rows need no range check.
+    _store_broadcast_values(graph.graph)
     graph.recompile()
     with FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True):
         examples = [_stand_in(t, node in tables) for t, node in zip(arguments, inputs, strict=True)]
-    name = hashlib.sha256(f"{graph.code}{[e.shape for e in examples]}".encode()).hexdigest()[:16]
+    return _keeping_buffers(_build(graph, examples, threads), arguments)
+
+
+def _build(graph: GraphModule, examples: list[Tensor], threads: int) -> MethodType:
+    from torch._functorch import config as autograd_config
+    from torch._inductor.choices import InductorChoices
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+    from torch._inductor.dependencies import MemoryDep
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+    from torch._inductor.virtualized import V
+
+    class FetchingFirst(InductorChoices):
+        """The first pass over the rows drawn waits for memory. In a short loop of its own, the
+        processor fetches several replicas' rows at once."""
+
+        @staticmethod
+        def can_fuse_vertical(scheduler: Any, first: Any, second: Any, score: int) -> bool:
+            reads = first.read_writes.reads
+            looks_up = any(isinstance(read, MemoryDep) and read.is_indirect() for read in reads)
+            return not (looks_up and first.is_reduction())
+
+    built: list[Any] = []
+
+    def keep(*inputs: Any, **options: Any) -> Any:
+        built.append(compile_fx_inner(*inputs, **options))
+        return built[0]
+
+    form = f"{graph.code}{[example.shape for example in examples]}{threads}"
+    name = hashlib.sha256(form.encode()).hexdigest()[:16]
     with (
         _first_alone(Path(cache_dir()) / f"distsgda-{name}"),
         torch.no_grad(),
         autograd_config.patch(enable_autograd_cache=False),
+        V.set_choices_handler(FetchingFirst()),
     ):
-        compile_fx(graph, examples, build, OPTIONS)
+        compile_fx(graph, examples, keep, OPTIONS | {"cpp.threads": threads})
     return built[0].current_callable
+
+
+def _store_broadcast_values(graph: Graph) -> None:
+    """Inductor would work out a replica's factor again for each of the weights that it scales."""
+    from torch._inductor.inductor_prims import force_stride_order
+
+    for node in graph.nodes:
+        if torch.Tag.pointwise not in getattr(node.target, "tags", ()):
+            continue
+        for operand in node.all_input_nodes:
+            value = operand.meta["val"]
+            if value.ndim and value.numel() * WIDE_BROADCAST <= node.meta["val"].numel():
+                with graph.inserting_before(node):
+                    stored = graph.call_function(force_stride_order, (operand, value.stride()))
+                node.replace_input_with(operand, stored)
+
+
+def _keeping_buffers(call: MethodType, arguments: list[Tensor]) -> Kernel:
+    """A copy of Inductor's wrapper that allocates on its first call alone. It has no branches."""
+    buffers: list[Tensor] = []
+
+    def allocate(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        buffers.append(torch.empty_strided(shape, strides, dtype=dtype))
+        return buffers[-1]
+
+    scope = call.__globals__ | {"empty_strided_cpu": allocate}
+    kernel = MethodType(FunctionType(call.__code__, scope), call.__self__)
+    kernel([*arguments])
+    in_turn = cycle(buffers)
+    scope["empty_strided_cpu"] = lambda shape, strides, dtype: next(in_turn)
+    return kernel
 
 
 @contextmanager

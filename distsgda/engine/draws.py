@@ -1,8 +1,8 @@
 """Everything random in a local step, drawn by key for many steps at once."""
 
 import math
-from collections.abc import Iterator
-from itertools import repeat
+from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +29,9 @@ class Draw(NamedTuple):
     rows: tuple[Tensor, ...]
     """For each side held, rows of the table as [replicas, batch]."""
     given: Given
+
+    def tensors(self) -> tuple[Tensor, ...]:
+        return *self.rows, *self.given.tensors()
 
 
 class Draws:
@@ -63,29 +66,55 @@ class Draws:
     def between(self, first: int, stop: int, hits: Tensor | None = None) -> Iterator[Draw]:
         """The draws of these steps. `hits` counts each replica's draws of its replaced sample."""
         for start in range(first, stop, self.steps_at_once):
-            steps = np.arange(start, min(start + self.steps_at_once, stop))
-            samples = steps[:, None, None] * self.batch + np.arange(self.batch)
-            places = self._places(samples)
-            replaced = np.flatnonzero(places == self.position)
-            replicas = replaced // self.batch % len(self.sizes)
-            if hits is not None:
-                np.add.at(hits.numpy().ravel(), replicas, 1)
-            own = self.rows.take(places + self.offsets)
-            other = own.copy()
-            other.put(replaced, self.replacement[replicas])
-            rows = [self._by_step(other if side == SHADOW else own) for side in self.sides]
-            given = map(
-                Given,
-                self._by_step(torch.from_numpy(rates(self.config, steps)).to(self.step.game.dtype)),
-                self._by_step(steps),
-                self._noise(samples),
-                self._rule_noise(steps),
-            )
-            yield from map(Draw, zip(*rows, strict=True), given)
+            yield from _by_step(self._draw(start, min(start + self.steps_at_once, stop), hits))
+
+    def by_round(self, rounds: range, hits: Tensor) -> Iterator[Iterable[Draw]]:
+        """Each round's draws, which last until the next round's are asked for.
+
+        The same tensors are filled again and again, since making views costs as much as drawing.
+        """
+        k = self.config.local_steps
+        starts = range((rounds.start - 1) * k, rounds[-1] * k, k)
+        if self.steps_at_once < k:
+            yield from (self.between(start, start + k, hits) for start in starts)
+            return
+        span, views = self.steps_at_once // k * k, []
+        for start in range(starts.start, starts.stop, span):
+            count = min(span, starts.stop - start)
+            drawn = self._draw(start, start + count, hits)
+            if not views:
+                kept, views = drawn, [*_by_step(drawn)]
+            for old, new in zip(kept.tensors(), drawn.tensors(), strict=True):
+                old[:count] = new
+            yield from (views[first : first + k] for first in range(0, count, k))
 
     def loss_seeds(self, round: int) -> list[int]:
         """Each replica's seed for a loss that draws its own random numbers."""
         return randomness.fold(self.keys[Stream.LOSS][:, 0], round).tolist()
+
+    def _draw(self, first: int, stop: int, hits: Tensor | None) -> Draw:
+        """With the steps along a first axis."""
+        steps, game = np.arange(first, stop), self.step.game
+        samples = steps[:, None, None] * self.batch + np.arange(self.batch)
+        on_device = partial(torch.as_tensor, device=game.device)
+        given = Given(
+            on_device(rates(self.config, steps), dtype=game.dtype),
+            on_device(steps),
+            tuple(map(on_device, self._noise(samples))),
+            tuple(map(on_device, self._rule_noise(steps))),
+        )
+        return Draw(tuple(map(on_device, self._rows(samples, hits))), given)
+
+    def _rows(self, samples: NDArray[np.int64], hits: Tensor | None) -> list[NDArray[np.int64]]:
+        places = self._places(samples)
+        replaced = np.flatnonzero(places == self.position)
+        replicas = replaced // self.batch % len(self.sizes)
+        if hits is not None:
+            np.add.at(hits.numpy().ravel(), replicas, 1)
+        own = self.rows.take(places + self.offsets)
+        other = own.copy()
+        other.put(replaced, self.replacement[replicas])
+        return [other if side == SHADOW else own for side in self.sides]
 
     def _places(self, samples: NDArray[np.int64]) -> NDArray[np.int64]:
         if self.config.batch_size == "full":
@@ -93,20 +122,25 @@ class Draws:
             return np.broadcast_to(np.arange(self.batch), shape)
         return randomness.integers(randomness.fold(self.keys[Stream.SAMPLES], samples), self.sizes)
 
-    def _noise(self, samples: NDArray[np.int64]) -> Iterator[tuple[Tensor, ...]]:
+    def _noise(self, samples: NDArray[np.int64]) -> list[Tensor]:
         game = self.step.game
         if game.problem.noise is None:
-            return repeat(())
+            return []
         keys = randomness.fold(self.keys[Stream.NOISE], samples)
-        return zip(self._by_step(game.problem.noise.draw(keys, game.dtype)))
+        return [game.problem.noise.draw(keys, game.dtype)]
 
-    def _rule_noise(self, steps: NDArray[np.int64]) -> Iterator[tuple[Tensor, ...]]:
+    def _rule_noise(self, steps: NDArray[np.int64]) -> list[Tensor]:
         game = self.step.game
         if not self.step.rule.needs_noise:
-            return repeat(())
+            return []
         keys = randomness.fold(self.keys[Stream.RULE_NOISE][:, 0], steps[:, None])
         noise = Normal(game.trained.size).draw(keys, game.dtype)
-        return zip(*map(self._by_step, game.trained.views(noise).values()), strict=True)
+        return [*game.trained.views(noise).values()]
 
-    def _by_step(self, values: Tensor | NDArray[np.int64]) -> tuple[Tensor, ...]:
-        return torch.as_tensor(values, device=self.step.game.device).unbind()
+
+def _by_step(drawn: Draw) -> Iterator[Draw]:
+    sides, noises = len(drawn.rows), len(drawn.given.noise)
+    for views in zip(*map(Tensor.unbind, drawn.tensors()), strict=True):
+        rates, earlier_steps, *noise = views[sides:]
+        given = Given(rates, earlier_steps, tuple(noise[:noises]), tuple(noise[noises:]))
+        yield Draw(views[:sides], given)

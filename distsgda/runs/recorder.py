@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -51,7 +52,8 @@ class Recorder:
         shown = [round for round in rounds if round % self.thinning == 0]
         points = {t: {name: mean[t - rounds.start] for name, mean in means.items()} for t in shown}
         with writing(self.folder):
-            tables.append_metrics(self.folder, self.names, rounds, {**series, **last_round})
+            columns = {**series, **last_round}
+            tables.append_metrics(self.folder, self.names, rounds, columns, torch.get_num_threads())
             self.dashboard.add_scalars(points)
         self._shown = points.get(rounds[-1], {})
 

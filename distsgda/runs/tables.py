@@ -4,6 +4,7 @@ import csv
 import io
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 from pyarrow.csv import WriteOptions, write_csv
 
 METRICS, AGGREGATE = "metrics.csv", "aggregate.csv"
+ROWS_AT_ONCE = 2048
 
 
 class Estimate(NamedTuple):
@@ -30,7 +32,11 @@ def start_tables(folder: Path, names: Sequence[str]) -> None:
 
 
 def append_metrics(
-    folder: Path, names: Sequence[str], rounds: range, series: Mapping[str, NDArray[np.float64]]
+    folder: Path,
+    names: Sequence[str],
+    rounds: range,
+    series: Mapping[str, NDArray[np.float64]],
+    threads: int,
 ) -> None:
     """Each series is [rounds, replicates], or [replicates] for the last round alone.
 
@@ -44,8 +50,12 @@ def append_metrics(
         *(_column(series.get(name, np.empty(0)).ravel(), count) for name in names),
     ]
     table = pa.RecordBatch.from_arrays(columns, ["round", "replicate", *names])
-    with (folder / METRICS).open("ab") as file:
-        write_csv(table, file, WriteOptions(include_header=False, batch_size=count))
+    pieces = [table.slice(first, ROWS_AT_ONCE) for first in range(0, count, ROWS_AT_ONCE)]
+    with (
+        (folder / METRICS).open("ab") as file,
+        ThreadPoolExecutor(threads) as pool,
+    ):
+        file.writelines((pool.map if pieces[1:] else map)(_formatted, pieces))
 
 
 def append_aggregate(
@@ -57,6 +67,12 @@ def append_aggregate(
     )
     with (folder / AGGREGATE).open("ab") as file:
         file.write(_lines(rows))
+
+
+def _formatted(table: pa.RecordBatch) -> pa.Buffer:
+    text = pa.BufferOutputStream()
+    write_csv(table, text, WriteOptions(include_header=False, batch_size=ROWS_AT_ONCE))
+    return text.getvalue()
 
 
 def _column(values: NDArray[Any], count: int) -> pa.Array:

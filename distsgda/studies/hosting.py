@@ -20,8 +20,8 @@ from distsgda.studies.manifest import MANIFEST, Manifest
 from distsgda.studies.plan import Plan
 from distsgda.studies.settings import digest_of
 from distsgda.training.experiment import take_from_first_rank
-from distsgda.training.pacing import usable_cores
 from distsgda.training.placement import RUNS, hosts_apart
+from distsgda.training.resources import usable_cores
 
 
 def count_processes(jobs: int | None, threads: int, on_cpu: bool, world: World) -> int:

@@ -14,8 +14,8 @@ from distsgda.training.experiment import Experiment, build_experiment
 from distsgda.training.guarantees import coverage_of
 from distsgda.training.identity import identity_of, settings_of
 from distsgda.training.job import Job
-from distsgda.training.pacing import replicates_at_once
 from distsgda.training.process import repeatable
+from distsgda.training.resources import replicates_that_fit
 
 BUDGETS = ("total_steps", "total_gradients")
 """Either sets `rounds`, so that a worker's cost stays the same while K or the rule varies."""
@@ -45,7 +45,7 @@ def check_setting(settings: Settings) -> Setting:
     job = Job.from_keywords(settings)
     with repeatable(job.config.device), closing(World(job.config.timeout, alone=True)) as world:
         experiment = build_experiment(job, world)
-        replicates_at_once(experiment, neighbours=1)
+        replicates_that_fit(experiment, neighbours=1)
         gradients = job.config.local_steps * experiment.step.rule.gradients_per_step
         rounds = _rounds(budget, experiment, gradients)
         experiment = replace(experiment, config=replace(experiment.config, rounds=rounds))

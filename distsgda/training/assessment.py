@@ -10,6 +10,7 @@ from distsgda.comm.team import Team
 from distsgda.measure.estimated_risks import EstimatedRisks
 from distsgda.measure.evaluation import Evaluation, Figures
 from distsgda.measure.exact_risks import ExactRisks, has_closed_forms
+from distsgda.measure.intervals import mean_interval
 from distsgda.measure.risks import Risks
 from distsgda.measure.stability import distances
 from distsgda.runs.tables import Estimate
@@ -34,6 +35,7 @@ class Assessor:
             config, self.game, experiment.shards, team, experiment.data.private, stacked
         )
         self.evaluation.pictures(self.game.start_model())  # So that a fault shows before training.
+        mean_interval(np.zeros(config.replicates.count), 1)  # Its slow import belongs to start-up.
         self.meters: list[ExactRisks | EstimatedRisks] = []
         if team.on_main and has_closed_forms(config, self.game):
             fresh = experiment.data.fresh_samples

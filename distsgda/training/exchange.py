@@ -15,8 +15,8 @@ from distsgda.engine.step import assign
 from distsgda.measure.stability import Meter
 from distsgda.problems.packing import CACHE_LINE
 from distsgda.training.clock import Clock
+from distsgda.training.costs import most_held
 from distsgda.training.experiment import Experiment
-from distsgda.training.pacing import most_held
 
 TILE_BYTES = 2**19
 """A few tiles fit a core's cache."""

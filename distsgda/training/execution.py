@@ -37,7 +37,7 @@ def execute(job: Job, progress: bool = True, alone: bool = False) -> Result:
                 display.say("This run has already finished.")
                 return _result(experiment, world, home.folder, display)
             run = Run(experiment, identity, world, home)
-            cleanup.callback(run.replicas.close)
+            cleanup.callback(run.close)
             world.start_training()
             stop = cleanup.enter_context(stop_requests())
             run.open(began)

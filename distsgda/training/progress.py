@@ -5,8 +5,9 @@ from typing import Any
 
 from distsgda.comm.world import World
 from distsgda.errors import InputError
+from distsgda.training.costs import most_held
 from distsgda.training.experiment import Experiment
-from distsgda.training.pacing import choose_threads, most_held
+from distsgda.training.resources import choose_threads
 
 
 @dataclass

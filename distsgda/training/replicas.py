@@ -1,9 +1,7 @@
-"""The replicas of one process, which take turns in memory if they do not all fit."""
+"""The replicas of one process, which take turns in its stacks, batch by batch."""
 
-import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO
 
 import torch
 from torch import Tensor
@@ -11,14 +9,16 @@ from torch import Tensor
 from distsgda.comm.team import Team
 from distsgda.engine.draws import Draws
 from distsgda.engine.stack import Stack
-from distsgda.runs.files import writing
 from distsgda.training.experiment import Experiment
+from distsgda.training.parking import InMemory, OnDisk
+from distsgda.training.resources import Turns
 
 
 class Replicas:
-    def __init__(self, experiment: Experiment, at_once: int) -> None:
+    def __init__(self, experiment: Experiment, turns: Turns, folder: Path) -> None:
         config, layout, step = experiment.config, experiment.layout, experiment.step
-        self.layout, self.at_once = layout, at_once
+        at_once = self.at_once = turns.at_once
+        self.layout = layout
         feedback = config.compression.name == "topk"
         self.stacks = [
             Stack(experiment.game, step.slots, at_once, len(layout.held), feedback)
@@ -26,17 +26,28 @@ class Replicas:
         ]
         self.batches = [range(r, r + at_once) for r in range(0, config.replicates.count, at_once)]
         self.draws = {b: Draws(config, step, experiment.shards, layout, b) for b in self.batches}
-        self.swap_folder = Path()
-        """Where the batches that wait are kept: on the run's disk, as /tmp may be memory."""
-        self._present = self.batches[0]
-        self._parked: dict[range, IO[bytes]] = {}
+        self._tensors = [tensor for stack in self.stacks for tensor in stack.stored.values()]
+        self.parking = InMemory(self.batches, self._tensors) if turns.lanes > 1 else OnDisk(folder)
+        self._present: range | None = self.batches[0]
 
-    def turns(self) -> Iterator[range]:
+    def turns(self, batches: Iterable[range] | None = None) -> Iterator[range]:
         """Each batch of replicates, while the stacks hold it."""
-        for batch in self.batches:
+        for batch in self.batches if batches is None else batches:
             if batch != self._present:
-                self._swap_to(batch)
+                self.park()
+                if batch in self.parking:
+                    self.parking.fetch(batch, self._tensors)
+                else:
+                    for stack in self.stacks:
+                        stack.reset()
+                self._present = batch
             yield batch
+
+    def park(self) -> None:
+        """Put the batch in the stacks away, where any process of the crew can fetch it."""
+        if self._present is not None:
+            self.parking.put(self._present, self._tensors)
+        self._present = None
 
     def worker_averages(self, team: Team, steps: int) -> dict[str, list[Tensor]]:
         """z̄ as [replicates, columns] for each side, by the prefix of its metrics.
@@ -59,28 +70,4 @@ class Replicas:
         return averages
 
     def close(self) -> None:
-        for file in self._parked.values():
-            file.close()
-
-    def _swap_to(self, batch: range) -> None:
-        tensors = [tensor for stack in self.stacks for tensor in stack.stored.values()]
-        with writing(self.swap_folder):
-            if self._present not in self._parked:
-                self.swap_folder.mkdir(parents=True, exist_ok=True)
-                self._parked[self._present] = tempfile.TemporaryFile(dir=self.swap_folder)  # noqa: SIM115
-            file = self._parked[self._present]
-            file.seek(0)
-            for tensor in tensors:
-                file.write(tensor.cpu().numpy().data)
-            file.flush()
-        self._present = batch
-        if batch not in self._parked:
-            for stack in self.stacks:
-                stack.reset()
-            return
-        file = self._parked[batch]
-        file.seek(0)
-        for tensor in tensors:
-            staged = tensor.cpu()
-            file.readinto(staged.numpy().data)  # type: ignore[attr-defined]
-            tensor.copy_(staged)
+        self.parking.close()

@@ -3,7 +3,6 @@
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import islice
 
 import numpy as np
 import torch
@@ -13,6 +12,7 @@ from distsgda.engine.choice import Choice
 from distsgda.engine.draws import Draws
 from distsgda.measure.stability import Series
 from distsgda.training.clock import Clock
+from distsgda.training.crew import Crew
 from distsgda.training.exchange import Exchange
 from distsgda.training.experiment import Experiment
 from distsgda.training.replicas import Replicas
@@ -38,12 +38,23 @@ class Rounds:
         self.bytes_sent = 0
         """By all workers of one replicate on S, as if each were its own process."""
         self._transfers: dict[int, int] = {}
+        self.crew, self._shares = Crew(self._train_share), [replicas.batches]
+
+    def spread(self, lanes: int) -> None:
+        """Share the batches of replicates out among this many processes."""
+        batches = self.replicas.batches
+        self._shares = [
+            batches[lane * len(batches) // lanes : (lane + 1) * len(batches) // lanes]
+            for lane in range(lanes)
+        ]
+        self._hand_over()
+        self.crew.grow_to(lanes)
 
     def advance(self, block: range) -> Series:
         """Train these rounds, and return their metrics, which are complete on rank 0."""
-        self._transfers.clear()
-        with torch.inference_mode(not self.needs_autograd), _without_collection():
-            parts = [self._train(block, self.replicas.draws[b]) for b in self.replicas.turns()]
+        self._hand_over()
+        parts = [part for share in self.crew.do(block) for part in share]
+        self.clock.lap("compute")
         series = {name: np.hstack([part[name] for part in parts]) for name in parts[0]}
         sent = np.cumsum([*self._transfers.values()]) * self.exchange.model_bytes + self.bytes_sent
         self.bytes_sent = int(sent[-1])
@@ -51,14 +62,28 @@ class Rounds:
         self.clock.lap("measuring")
         return series
 
+    def _hand_over(self) -> None:
+        if len(self._shares) > 1:
+            self.replicas.park()
+
+    def _train_share(self, lane: int, block: range) -> list[Series]:
+        self._transfers.clear()
+        replicas = self.replicas
+        with torch.inference_mode(not self.needs_autograd), _without_collection():
+            parts = [
+                self._train(block, replicas.draws[b]) for b in replicas.turns(self._shares[lane])
+            ]
+        self.clock.lap("measuring")
+        self._hand_over()
+        return parts
+
     def _train(self, block: range, draws: Draws) -> Series:
-        k, tracking, meter = self.config.local_steps, self.tracking, self.exchange.meter
-        steps = draws.between((block.start - 1) * k, block[-1] * k, self.stacks[0].draws)
+        tracking, meter = self.tracking, self.exchange.meter
         meter.begin(len(block), self.replicas.at_once)
-        for round in block:
+        for round, steps in zip(block, draws.by_round(block, self.stacks[0].draws), strict=True):
             if tracking:
                 tracking.before_steps()
-            self.engine.advance(islice(steps, k), draws, round)
+            self.engine.advance(steps, draws, round)
             if self.config.average and round % self.fold_every == 0:
                 for stack in self.stacks:
                     stack.fold_average()

@@ -1,5 +1,6 @@
 """One process's part of a run, assembled and ready to train."""
 
+import math
 import time
 from dataclasses import asdict, replace
 from typing import Any
@@ -19,11 +20,12 @@ from distsgda.training.clock import Clock
 from distsgda.training.experiment import Experiment
 from distsgda.training.guarantees import Guarantees
 from distsgda.training.identity import DIGESTS
-from distsgda.training.pacing import Pacing, choose_pacing, replicates_at_once
+from distsgda.training.pacing import Pacing, choose_pacing
 from distsgda.training.placement import Home
 from distsgda.training.progress import first_progress
 from distsgda.training.recovery import Recovery
 from distsgda.training.replicas import Replicas
+from distsgda.training.resources import Turns, choose_turns
 from distsgda.training.rounds import Rounds
 from distsgda.training.summary import summary_of
 
@@ -48,6 +50,7 @@ class Run:
 
     def open(self, began: float) -> None:
         """Start the folder's files, or put them and the replicas back to the checkpoint."""
+        self.rounds.spread(self.turns.lanes)
         self.startup_seconds = time.perf_counter() - began
         with self.world.sharing_errors():
             if self.world.rank in self.recovery.keepers:
@@ -65,6 +68,10 @@ class Run:
             self.recorder.start(
                 {key: v for key, v in settings.items() if v is not None and key not in DIGESTS}
             )
+
+    def close(self) -> None:
+        self.rounds.crew.close()
+        self.replicas.close()
 
     def save(self) -> None:
         self.progress.bytes_sent = self.rounds.bytes_sent
@@ -86,10 +93,12 @@ class Run:
 
     def _build_training(self) -> None:
         experiment, progress, world = self.experiment, self.progress, self.world
-        at_once = min(world.gather(replicates_at_once(experiment, len(world.local_ranks))))
-        self.replicas = Replicas(experiment, at_once)
-        self.replicas.swap_folder = self.folder.path
-        self.choice = _choose_engine(experiment, self.replicas, world, progress.engine)
+        turns = choose_turns(experiment, progress.threads, len(world.local_ranks))
+        turns = turns._replace(at_once=min(world.gather(turns.at_once)))
+        self.replicas = Replicas(experiment, turns, self.folder.path)
+        self.choice = _choose_engine(experiment, self.replicas, turns, world, progress.engine)
+        # The other engines may run the user's own code, which need not survive a fork.
+        self.turns = turns if self.choice.is_stacked else turns._replace(lanes=1)
         self.clock = Clock()
         self.clock.seconds.update(progress.seconds)
         progress.engine, progress.seconds = self.choice.name, self.clock.seconds
@@ -99,11 +108,11 @@ class Run:
     def _build_measuring(self) -> None:
         experiment, engine = self.experiment, self.choice.name
         self.census = Census(experiment, self.world)
-        self.assessor = Assessor(experiment, self.team, engine in ("vectorised", "compiled"))
+        self.assessor = Assessor(experiment, self.team, self.choice.is_stacked)
         names, samples = self.rounds.names + self.assessor.names, min(self.census.shards["sizes"])
         self.guarantees = Guarantees(experiment, samples, names + self.assessor.across)
         self.progress.columns = self.progress.columns or [*names, *self.guarantees.ceilings]
-        pacing = choose_pacing(experiment, engine, len(self.replicas.batches) > 1, self.census.rows)
+        pacing = choose_pacing(experiment, engine, self.turns, self.census.rows)
         self.pacing = Pacing(**self.world.gather(asdict(pacing))[0])
 
 
@@ -117,11 +126,15 @@ def _with_neighbours(experiment: Experiment, team: Team) -> Experiment:
 
 
 def _choose_engine(
-    experiment: Experiment, replicas: Replicas, world: World, earlier: str
+    experiment: Experiment, replicas: Replicas, turns: Turns, world: World, earlier: str
 ) -> Choice:
     config, table = experiment.config, experiment.shards.table
     draws = replicas.draws[replicas.batches[0]]
-    workshop = Workshop(config, experiment.step, replicas.stacks, table, draws, world.gather)
+    threads = torch.get_num_threads() if turns.lanes == 1 else 1
+    in_a_row = math.ceil(len(replicas.batches) / turns.lanes)
+    workshop = Workshop(
+        config, experiment.step, replicas.stacks, table, draws, world.gather, threads, in_a_row
+    )
     return workshop.choose(config.engine, earlier)
 
 

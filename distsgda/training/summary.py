@@ -40,7 +40,11 @@ def plan_lines(run: "Run") -> dict[str, str]:
     }
     if choice.reason:
         lines["slower"] = f"the step runs in the {choice.name} engine, because {choice.reason}"
-    if len(run.replicas.batches) > 1:
+    if run.turns.lanes > 1:
+        lines["cores"] = (
+            f"{run.turns.lanes} share the replicates, {run.turns.at_once} at a time each"
+        )
+    elif len(run.replicas.batches) > 1:
         lines["memory"] = f"replicates take turns, {run.replicas.at_once} at a time"
     if run.recovery.damaged:
         lines["damaged"] = f"skipped {', '.join(run.recovery.damaged)}: the checksums do not match"
@@ -72,6 +76,7 @@ def summary_of(run: "Run", status: str) -> dict[str, Any]:
             "hosts": len(set(run.world.hosts)),
             "replicates": config.replicates.count,
             "replicates_at_once": run.replicas.at_once,
+            "lanes": run.turns.lanes,
             "backend": run.backend if layout.processes > 1 else None,
             "device": config.device,
             "engine": run.choice.name,
