@@ -28,7 +28,9 @@ from distsgda.errors import InputError
 
 LARGE_MODEL = 100_000
 """Entries of one replica above which a stack no longer stays in the cache."""
-SECONDS_PER_OPERATION, SECONDS_PER_ENTRY = 2e-6, 1e-10
+SECONDS_PER_OPERATION, CACHED_ENTRIES = 2e-6, 2**18
+SECONDS_PER_ENTRY = {True: 1e-10, False: 6e-10}
+"""Of an uncompiled operation's result, if it stays in the cache and if not."""
 SECONDS_THAT_REPAY_COMPILING = 8.0
 
 
@@ -157,8 +159,9 @@ class Workshop:
     def _repays_compiling(self, kernel: GraphModule) -> bool:
         config = self.config
         results = [node.meta["val"] for node in kernel.graph.nodes if _computes(node)]
-        entries = sum(tensor.numel() for tensor in trees.leaves(results) if tensor is not None)
-        call = len(kernel.graph.nodes) * SECONDS_PER_OPERATION + entries * SECONDS_PER_ENTRY
+        sizes = [tensor.numel() for tensor in trees.leaves(results) if tensor is not None]
+        call = len(kernel.graph.nodes) * SECONDS_PER_OPERATION
+        call += sum(size * SECONDS_PER_ENTRY[size <= CACHED_ENTRIES] for size in sizes)
         calls = config.rounds * config.local_steps * len(self.stacks) * self.turns
         return call * calls > SECONDS_THAT_REPAY_COMPILING
 

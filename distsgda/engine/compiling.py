@@ -1,6 +1,6 @@
 """Compile a stack's kernel to C++ with Inductor.
 
-This is the one module that uses Inductor's inner interface. `torch.compile` wraps a kernel in
+This module and `hints` use Inductor's inner interface, because `torch.compile` wraps a kernel in
 guards and autograd bookkeeping that take several times as long as a small step does. If the
 interface changes, the run says so and uses the uncompiled kernel.
 """
@@ -20,7 +20,7 @@ from typing import Any
 import torch
 from filelock import FileLock
 from torch import Tensor
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import GraphModule, Node
 
 from distsgda.engine.stacked import Kernel
 
@@ -30,12 +30,9 @@ OPTIONS = {
     "alignment_asserts": False,
     # A pool of compiler processes takes longer to start than one kernel takes to build.
     "compile_threads": 1,
-    "realize_opcount_threshold": 12,
 }
 ANY_ROW_COUNT = 2**31
 """Tables are declared this long, so that other shards reuse the kernel. It only indexes them."""
-WIDE_BROADCAST = 16
-"""A value that is used this many times is worth storing."""
 
 
 def has_compiler() -> bool:
@@ -50,12 +47,12 @@ def compile_kernel(
     from torch._subclasses import FakeTensorMode
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+    from distsgda.engine.hints import add_hints  # Inductor takes seconds to import.
+
     graph = GraphModule(graph, copy.deepcopy(graph.graph))
     inputs = graph.graph.find_nodes(op="placeholder")
     tables = [node for node in inputs[columns.start : columns.stop] if _is_only_indexed(node)]
-    for lookup in (user for table in tables for user in table.users):
-        lookup.target = torch.ops.aten._unsafe_index.Tensor  # Our own rows need no range check.
-    _store_broadcast_values(graph.graph)
+    add_hints(graph.graph, tables)
     graph.recompile()
     with FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True):
         examples = [_stand_in(t, node in tables) for t, node in zip(arguments, inputs, strict=True)]
@@ -64,21 +61,11 @@ def compile_kernel(
 
 def _build(graph: GraphModule, examples: list[Tensor], threads: int) -> MethodType:
     from torch._functorch import config as autograd_config
-    from torch._inductor.choices import InductorChoices
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
-    from torch._inductor.dependencies import MemoryDep
     from torch._inductor.runtime.cache_dir_utils import cache_dir
     from torch._inductor.virtualized import V
 
-    class FetchingFirst(InductorChoices):
-        """The first pass over the rows drawn waits for memory. In a short loop of its own, the
-        processor fetches several replicas' rows at once."""
-
-        @staticmethod
-        def can_fuse_vertical(scheduler: Any, first: Any, second: Any, score: int) -> bool:
-            reads = first.read_writes.reads
-            looks_up = any(isinstance(read, MemoryDep) and read.is_indirect() for read in reads)
-            return not (looks_up and first.is_reduction())
+    from distsgda.engine.hints import FetchingFirst
 
     built: list[Any] = []
 
@@ -96,21 +83,6 @@ def _build(graph: GraphModule, examples: list[Tensor], threads: int) -> MethodTy
     ):
         compile_fx(graph, examples, keep, OPTIONS | {"cpp.threads": threads})
     return built[0].current_callable
-
-
-def _store_broadcast_values(graph: Graph) -> None:
-    """Inductor would work out a replica's factor again for each of the weights that it scales."""
-    from torch._inductor.inductor_prims import force_stride_order
-
-    for node in graph.nodes:
-        if torch.Tag.pointwise not in getattr(node.target, "tags", ()):
-            continue
-        for operand in node.all_input_nodes:
-            value = operand.meta["val"]
-            if value.ndim and value.numel() * WIDE_BROADCAST <= node.meta["val"].numel():
-                with graph.inserting_before(node):
-                    stored = graph.call_function(force_stride_order, (operand, value.stride()))
-                node.replace_input_with(operand, stored)
 
 
 def _keeping_buffers(call: MethodType, arguments: list[Tensor]) -> Kernel:
