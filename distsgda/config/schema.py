@@ -73,6 +73,7 @@ class Config:
 
     shadow: str = one_of("auto", "group", "inline", "off")
     allreduce: str = one_of("auto", "native")
+    shared_memory: bool = True
     device: str = allowed(
         "cpu", lambda name: bool(re.fullmatch(r"cpu|cuda(:\d+)?", name)), "cpu, cuda or cuda:N"
     )

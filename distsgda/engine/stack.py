@@ -25,6 +25,10 @@ class Slot:
     mixed: bool = False
 
 
+def mixed_width(slots: dict[str, Slot]) -> int:
+    return sum(slot.packing.width for slot in slots.values() if slot.mixed)
+
+
 class Stack:
     """Tensors of the shape [replicates, workers, columns].
 
@@ -33,16 +37,14 @@ class Stack:
     in memory, and that must not tell twins apart.
     """
 
-    def __init__(
-        self, game: Game, slots: dict[str, Slot], replicates: int, workers: int, feedback: bool
-    ) -> None:
-        self.slots = slots
+    def __init__(self, game: Game, slots: dict[str, Slot], mixed: Tensor, feedback: bool) -> None:
+        self.slots, self.mixed = slots, mixed
+        replicates, workers, _ = mixed.shape
 
         def zeros(*columns: int, dtype: torch.dtype = game.dtype) -> Tensor:
             return torch.zeros(replicates, workers, *columns, dtype=dtype, device=game.device)
 
         widths = {name: slot.packing.width for name, slot in slots.items() if slot.mixed}
-        self.mixed = zeros(sum(widths.values()))
         self.models = self.mixed[..., : widths[Z] + widths[BUFFERS]]
         local = {name: zeros(s.packing.width) for name, s in slots.items() if not s.mixed}
         self.rows = dict(zip(widths, self.mixed.split([*widths.values()], -1), strict=True)) | local

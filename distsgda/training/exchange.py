@@ -1,6 +1,9 @@
 """The end of a round: mix each side, and show the meter the models before and after."""
 
 import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +15,7 @@ from distsgda.comm.scratch import Scratch
 from distsgda.comm.team import Team
 from distsgda.engine.stack import Stack
 from distsgda.engine.step import assign
-from distsgda.measure.stability import Meter
+from distsgda.measure.stability import Meter, Series
 from distsgda.problems.packing import CACHE_LINE
 from distsgda.training.clock import Clock
 from distsgda.training.costs import most_held
@@ -28,28 +31,48 @@ MOST_ROUNDS, FEWEST_COLUMNS = 100, 1024
 
 
 class Tile:
-    """Some columns of the stacks, and room for their copies from `depth` rounds."""
+    """Some columns of each side's stacks, and room for their copies from `depth` rounds."""
 
     def __init__(
-        self, stacks: list[Stack], columns: slice, depth: int, meter: Meter, scratch: Scratch
+        self, sides: list[list[Tensor]], columns: slice, depth: int, meter: Meter, scratch: Scratch
     ) -> None:
-        self.live = [stack.mixed[..., columns] for stack in stacks]
-        replicates, held, width = self.live[0].shape
-        before = scratch("before", depth, replicates, held, width)
-        shape = depth, replicates, 1 if meter.uniform else held, width
-        after = [scratch(("after", side), *shape) for side in range(len(stacks))]
-        self.slots = list(zip(before, *after, strict=True))
+        self.live = [[stack[..., columns] for stack in stacks] for stacks in sides]
+        held = [stack.shape[1] for stack in sides[0]]
+        replicates, width = len(sides[0][0]), columns.stop - columns.start
+        before = scratch("before", depth, replicates, sum(held), width)
+        shape = depth, replicates, 1 if meter.uniform else sum(held), width
+        after = [scratch(("after", side), *shape) for side in range(len(sides))]
+
+        def room(tensor: Tensor) -> Room:
+            return Room(tensor, tensor.expand(-1, sum(held), -1).split(held, 1))
+
+        self.slots = [[*map(room, slot)] for slot in zip(before, *after, strict=True)]
         self.gauge = functools.cache(
             lambda filled: meter.gauge(columns, before[:filled], [side[:filled] for side in after])
         )
 
 
+class Room(NamedTuple):
+    """For all of a tile's workers, and the part of it for each stack."""
+
+    whole: Tensor
+    parts: Sequence[Tensor]
+
+
 class Exchange:
     def __init__(
-        self, experiment: Experiment, stacks: list[Stack], team: Team, clock: Clock
+        self,
+        experiment: Experiment,
+        stacks: list[Stack],
+        team: Team,
+        clock: Clock,
+        sides: list[list[Tensor]] | None = None,
+        share: tuple[int, int] = (0, 1),
     ) -> None:
+        """It works on the i-th of n shares of the columns of `sides`: by default, all of `stacks`."""
         self.step, self.stacks, self.clock = experiment.step, stacks, clock
         self.leaves = [stack.leaves() for stack in stacks]
+        sides = sides or [[stack.mixed] for stack in stacks]
         like, codec = stacks[0].mixed, _codec(experiment)
         replicates, _, width = like.shape
         self.model_bytes = codec.row_bytes(width, like.dtype) if codec else width * like.itemsize
@@ -66,8 +89,10 @@ class Exchange:
             columns = width
         self.depth = max(1, min(MOST_ROUNDS, tile_bytes // (column_bytes * width)))
         self.scratch = Scratch(like)
-        spans = [slice(first, min(first + columns, width)) for first in range(0, width, columns)]
-        self.tiles = [Tile(stacks, span, self.depth, self.meter, self.scratch) for span in spans]
+        self.tiles = [
+            Tile(sides, span, self.depth, self.meter, self.scratch)
+            for span in _spans(width, columns, *share)
+        ]
 
     def finish_round(self, round: int, block: range) -> None:
         place = round - block.start
@@ -76,18 +101,24 @@ class Exchange:
             before, *afters = tile.slots[slot]
             # Backwards, so that `before` is left holding the first side.
             for side in reversed(range(len(afters))):
-                live, after = tile.live[side], afters[side]
-                source = live if side and len(self.tiles) == 1 else before.copy_(live)
+                live, after, source = tile.live[side], afters[side], before.whole
+                if side and len(live) == 1 and live[0].is_contiguous():
+                    source = live[0]
+                else:
+                    _copy(live, before.parts)
                 if self.hooked:
                     self._mix_and_act(side, source, round)
-                    after.copy_(live)
+                    _copy(live, after.parts)
                 else:
-                    self.mixers[side].mix(source, after, round)
-                    live.copy_(after)
+                    self.mixers[side].mix(source, after.whole, round)
+                    _copy(after.parts, live)
             self.clock.lap("mixing")
             if slot == self.depth - 1 or round == block[-1]:
                 tile.gauge(slot + 1)(slice(place - slot, place + 1))
                 self.clock.lap("measuring")
+
+    def finish_block(self) -> Series:
+        return self.meter.finish()
 
     def _mix_and_act(self, side: int, source: Tensor, round: int) -> None:
         mixer, leaves = self.mixers[side], self.leaves[side]
@@ -95,6 +126,18 @@ class Exchange:
         mixer.mix(source, mixed, round)
         self.stacks[side].mixed.copy_(mixed)
         assign(leaves, torch.vmap(lambda own: self.step.end_round(own, round))(leaves))
+
+
+def _copy(sources: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
+    for source, target in zip(sources, targets, strict=True):
+        target.copy_(source)
+
+
+def _spans(width: int, columns: int, share: int, shares: int) -> list[slice]:
+    """One share of the columns, in pieces. Shares meet at cache lines."""
+    lines = math.ceil(width / CACHE_LINE)
+    start, stop = (min(width, n * lines // shares * CACHE_LINE) for n in (share, share + 1))
+    return [slice(first, min(first + columns, stop)) for first in range(start, stop, columns)]
 
 
 def _codec(experiment: Experiment) -> Codec | None:
@@ -109,10 +152,10 @@ def _mixers(
 ) -> list[Mixer]:
     layout, network = experiment.layout, experiment.network
     if codec is None and network.is_complete:
-        return [AllReduce(layout, team.group, team.mixing)] * len(stacks)
+        return [AllReduce(layout, team.group, team.mixing)] * len(layout.sides)
     gossip = Gossip(network, layout, team.group, team.mixing, stacks[0].mixed, codec)
     if not isinstance(codec, TopK):
-        return [Rounded(gossip, codec) if codec else gossip] * len(stacks)
+        return [Rounded(gossip, codec) if codec else gossip] * len(layout.sides)
     step = experiment.config.compression.step or codec.fraction
     return [
         ErrorFeedback(gossip, codec, s.stored["public"], s.stored["pull"], step) for s in stacks

@@ -24,7 +24,7 @@ LOCAL = {
 }
 """The settings that may differ between the ranks of one run."""
 INCIDENTAL = LOCAL | {
-    *("rounds", "shadow", "allreduce", "engine"),
+    *("rounds", "shadow", "allreduce", "shared_memory", "engine"),
     *("timeout", "checkpoints", "checkpoint_every", "checkpoint_seconds"),
 }
 """The settings that may differ between the attempts at one run."""

@@ -8,22 +8,24 @@ from torch import Tensor
 
 from distsgda.comm.team import Team
 from distsgda.engine.draws import Draws
-from distsgda.engine.stack import Stack
+from distsgda.engine.stack import Stack, mixed_width
 from distsgda.training.experiment import Experiment
 from distsgda.training.parking import InMemory, OnDisk
+from distsgda.training.pooling import Pool
 from distsgda.training.resources import Turns
 
 
 class Replicas:
-    def __init__(self, experiment: Experiment, turns: Turns, folder: Path) -> None:
+    def __init__(
+        self, experiment: Experiment, turns: Turns, folder: Path, pool: Pool | None
+    ) -> None:
         config, layout, step = experiment.config, experiment.layout, experiment.step
         at_once = self.at_once = turns.at_once
-        self.layout = layout
+        self.layout, self.pool = layout, pool
         feedback = config.compression.name == "topk"
-        self.stacks = [
-            Stack(experiment.game, step.slots, at_once, len(layout.held), feedback)
-            for _ in layout.sides
-        ]
+        game, shape = experiment.game, (at_once, len(layout.held), mixed_width(step.slots))
+        mixed = pool.own if pool else (game.start.new_empty(shape) for _ in layout.sides)
+        self.stacks = [Stack(game, step.slots, each, feedback) for each in mixed]
         self.batches = [range(r, r + at_once) for r in range(0, config.replicates.count, at_once)]
         self.draws = {b: Draws(config, step, experiment.shards, layout, b) for b in self.batches}
         self._tensors = [tensor for stack in self.stacks for tensor in stack.stored.values()]

@@ -15,6 +15,7 @@ from distsgda.training.clock import Clock
 from distsgda.training.crew import Crew
 from distsgda.training.exchange import Exchange
 from distsgda.training.experiment import Experiment
+from distsgda.training.pooling import PooledExchange
 from distsgda.training.replicas import Replicas
 from distsgda.training.tracking import Tracking
 
@@ -29,7 +30,8 @@ class Rounds:
         config = self.config = experiment.config
         self.replicas, self.engine, self.clock = replicas, choice.engine, clock
         self.stacks = replicas.stacks
-        self.exchange = Exchange(experiment, self.stacks, team, clock)
+        parts = experiment, self.stacks, team, clock
+        self.exchange = PooledExchange(*parts, replicas.pool) if replicas.pool else Exchange(*parts)
         tracks = config.correction == "tracking"
         self.tracking = Tracking(config, experiment.game, self.stacks) if tracks else None
         self.fold_every = max(1, STEPS_PER_FOLD // config.local_steps)
@@ -96,7 +98,7 @@ class Rounds:
             self._transfers[round] = self.exchange.mixers[0].transfers(round)
         for stack in self.stacks[1:]:
             stack.draws.copy_(self.stacks[0].draws)
-        return meter.finish()
+        return self.exchange.finish_block()
 
 
 @contextmanager

@@ -22,6 +22,7 @@ from distsgda.training.guarantees import Guarantees
 from distsgda.training.identity import DIGESTS
 from distsgda.training.pacing import Pacing, choose_pacing
 from distsgda.training.placement import Home
+from distsgda.training.pooling import pool_of
 from distsgda.training.progress import first_progress
 from distsgda.training.recovery import Recovery
 from distsgda.training.replicas import Replicas
@@ -95,7 +96,8 @@ class Run:
         experiment, progress, world = self.experiment, self.progress, self.world
         turns = choose_turns(experiment, progress.threads, len(world.local_ranks))
         turns = turns._replace(at_once=min(world.gather(turns.at_once)))
-        self.replicas = Replicas(experiment, turns, self.folder.path)
+        pool = pool_of(experiment, world, turns.at_once)
+        self.replicas = Replicas(experiment, turns, self.folder.path, pool)
         self.choice = _choose_engine(experiment, self.replicas, turns, world, progress.engine)
         # The other engines may run the user's own code, which need not survive a fork.
         self.turns = turns if self.choice.is_stacked else turns._replace(lanes=1)

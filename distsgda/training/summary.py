@@ -24,7 +24,8 @@ def plan_lines(run: "Run") -> dict[str, str]:
     switches = [config.algorithm["name"], config.correction, config.compression.name]
     rate = f"lr {config.lr:g}" + (" and decaying" if config.schedule.name == "decay" else "")
     processes = _count(layout.processes, "process", "es")
-    device = config.device + (f" over {run.backend}" if layout.processes > 1 else "")
+    transport = "shared memory" if run.replicas.pool else run.backend
+    device = config.device + (f" over {transport}" if layout.processes > 1 else "")
     lines = {
         "problem": f"{config.problem['name']}, {experiment.game.trained.size:,} parameters",
         "data": experiment.data.description,
@@ -78,6 +79,7 @@ def summary_of(run: "Run", status: str) -> dict[str, Any]:
             "replicates_at_once": run.replicas.at_once,
             "lanes": run.turns.lanes,
             "backend": run.backend if layout.processes > 1 else None,
+            "shared_memory": run.replicas.pool is not None,
             "device": config.device,
             "engine": run.choice.name,
             "threads": progress.threads,

@@ -1,0 +1,35 @@
+"""Memory that the ranks of one host can all map. It needs Linux."""
+
+import math
+import os
+import uuid
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from distsgda.comm.world import World
+
+
+def shared_zeros(
+    world: World, shapes: Sequence[tuple[int, ...]], dtype: torch.dtype
+) -> list[Tensor] | None:
+    """A tensor for each rank, seen by all. None on every rank if some rank cannot map them.
+
+    They are anonymous files, which need no room in /dev/shm and vanish with their last user.
+    """
+    name = f"distsgda-{uuid.uuid4().hex}"
+    with open(os.memfd_create(name), "rb") as file:
+        os.ftruncate(file.fileno(), math.prod(shapes[world.rank]) * dtype.itemsize)
+        files = world.gather([f"/proc/{os.getpid()}/fd/{file.fileno()}", name])
+        try:
+            tensors = [_mapped(*f, shape, dtype) for f, shape in zip(files, shapes, strict=True)]
+        except (OSError, RuntimeError):
+            tensors = None
+        return tensors if all(world.gather(tensors is not None)) else None
+
+
+def _mapped(path: str, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    if name not in os.readlink(path):  # In another container, that number is another process.
+        raise FileNotFoundError(path)
+    return torch.from_file(path, shared=True, size=math.prod(shape), dtype=dtype).view(shape)
