@@ -44,7 +44,10 @@ def take(columns: Any, index: Tensor) -> Batch:
     """The rows that `index` names. A free function, so that the engine can trace it."""
 
     def pick(column: Tensor | SparseColumn) -> Tensor | SparseBatch:
-        return column.take(index) if isinstance(column, SparseColumn) else column[index]
+        if isinstance(column, SparseColumn):
+            return column.take(index)
+        # index_select copies whole rows, several times quicker, but takes only a flat index.
+        return column.index_select(0, index.to(column.device)) if index.ndim == 1 else column[index]
 
     return trees.map(pick, columns, is_leaf=lambda node: isinstance(node, SparseColumn))
 

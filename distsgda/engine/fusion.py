@@ -16,8 +16,9 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import has_side_effect
 
-from distsgda.engine import products
+from distsgda import products
 from distsgda.engine.tracing import aten, tidied
+from distsgda.engine.trimming import trim
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ def in_place(step: GraphModule) -> GraphModule:
     """From a graph whose outputs are the new values of its first inputs, one that stores them."""
     module = GraphModule(step, copy.deepcopy(step.graph))
     graph = module.graph
+    trim(graph)
     output = graph.output_node()
     inputs = graph.find_nodes(op="placeholder")
     values: list[Node] = list(output.args[0])  # type: ignore[arg-type]
@@ -56,6 +58,7 @@ def in_place(step: GraphModule) -> GraphModule:
 class _Writer:
     def __init__(self, graph: Graph, written: set[Node]) -> None:
         self.graph, self.written = graph, written
+        self.factors: dict[tuple[float | Node, ...], Node] = {}
         # Work that is put off to the end must not move past an operation that changes a tensor.
         self.movable: set[Node] = set()
         for node in reversed(graph.nodes):
@@ -77,13 +80,20 @@ class _Writer:
         if first.node is not old:
             call(aten.copy_.default, (old, first.node))
         elif first != Term(old):
-            call(_scale, (old, call(_factor, (first.constant, *first.scalars))))
+            call(_scale, (old, self._factor(first)))
         for term in others:
-            factor = call(_factor, (term.constant, *term.scalars))
+            factor = self._factor(term)
             if term.node.target is _Deferred:
                 call(_add_product, (old, *term.node.args, factor))
             else:
                 call(_add, (old, term.node, factor))
+
+    def _factor(self, term: Term) -> Node:
+        """Most tensors share their factor, such as −lr, so it is worked out once."""
+        parts = term.constant, *term.scalars
+        if parts not in self.factors:
+            self.factors[parts] = self.graph.call_function(_multiplied, parts)
+        return self.factors[parts]
 
     def _secured_term(self, term: Term) -> Term:
         def oriented(node: Node) -> Node:
@@ -153,7 +163,7 @@ class _Deferred:
     """Marks the two factors of a product that is only ever added to something."""
 
 
-def _factor(constant: float, *scalars: Tensor) -> float:
+def _multiplied(constant: float, *scalars: Tensor) -> float:
     return constant * math.prod(scalar.item() for scalar in scalars)
 
 

@@ -6,6 +6,7 @@ Every process of the S side evaluates its own rows, in step with the others.
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from distsgda.errors import InputError
 from distsgda.measure.exact_risks import has_closed_forms
 from distsgda.measure.ranking import Ranking
 from distsgda.problems.game import Game
+from distsgda.products import QuickLayers
 from distsgda.randomness import Stream
 from distsgda.seeding import seed_globals
 
@@ -37,6 +39,7 @@ class Evaluation:
     ) -> None:
         """`stacked`: the problem is known to run under vmap."""
         self.config, self.game, self.team = config, game, team
+        self._products = nullcontext if stacked else QuickLayers
         self.samples = {"train": shards.train} | ({"test": shards.test} if shards.test else {})
         some = torch.from_numpy(shards.rows[0, 0, :2])
         # A first call names the problem's metrics, and shows a fault in them before training.
@@ -104,7 +107,8 @@ class Evaluation:
         sums: dict[str, NDArray[np.float64]] = defaultdict(lambda: np.zeros(len(models)))
         for replicate, model in enumerate(models):
             for key, rows, weight in self._batches(sample, part, replicate):
-                means = self._batch_means(model, sample.table.take(rows), key, len(rows))
+                with self._products():
+                    means = self._batch_means(model, sample.table.take(rows), key, len(rows))
                 for name, mean in means.items():
                     sums[name][replicate] += weight * mean
         totals = self.team.total(torch.from_numpy(np.stack([sums[name] for name in self.means])))

@@ -5,7 +5,7 @@ import torch
 from support import assert_same_metrics
 
 import distsgda
-from distsgda.engine import products
+from distsgda import products
 
 GAN = {"workers": 2, "samples_per_worker": 40, "rounds": 2, "local_steps": 3, "progress": False}
 
