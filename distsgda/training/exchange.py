@@ -94,6 +94,9 @@ class Exchange:
             for span in _spans(width, columns, *share)
         ]
 
+    def begin_round(self) -> None:
+        """Returns when this process may take its local steps."""
+
     def finish_round(self, round: int, block: range) -> None:
         place = round - block.start
         slot = place % self.depth

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from distsgda.comm.group import SMALL_BYTES
+from distsgda.comm.queueing import CoreQueue
 from distsgda.comm.sharing import shared_zeros
 from distsgda.comm.team import Team
 from distsgda.comm.world import World
@@ -69,16 +70,20 @@ class PooledExchange(Exchange):
         share = layout.rank, layout.processes
         super().__init__(replace(experiment, layout=whole), stacks, alone, clock, pool.sides, share)
         self.team, self.world, self._token = team, pool.world, torch.zeros(1)
+        self.queue = CoreQueue(pool.world, team.mixing)
+
+    def begin_round(self) -> None:
+        self.queue.enter()
+        self.clock.lap("waiting")
 
     def finish_round(self, round: int, block: range) -> None:
-        self._meet()
+        self.queue.leave_and_meet()
+        self.clock.lap("waiting")
         super().finish_round(round, block)
-        self._meet()
+        # No rank may step until all its columns are mixed.
+        self.world.everyone.sum_on_all(self.team.mixing, self._token)
+        self.clock.lap("mixing")
 
     def finish_block(self) -> Series:
         self.world.everyone.sum_on_first(self.team.measuring, self.meter.squares)
         return super().finish_block()
-
-    def _meet(self) -> None:
-        self.world.everyone.sum_on_all(self.team.mixing, self._token)
-        self.clock.lap("mixing")

@@ -83,6 +83,7 @@ class Rounds:
         tracking, meter = self.tracking, self.exchange.meter
         meter.begin(len(block), self.replicas.at_once)
         for round, steps in zip(block, draws.by_round(block, self.stacks[0].draws), strict=True):
+            self.exchange.begin_round()
             if tracking:
                 tracking.before_steps()
             self.engine.advance(steps, draws, round)
