@@ -4,6 +4,7 @@ import math
 import os
 import uuid
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -19,7 +20,7 @@ def shared_zeros(
     They are anonymous files, which need no room in /dev/shm and vanish with their last user.
     """
     name = f"distsgda-{uuid.uuid4().hex}"
-    with open(os.memfd_create(name), "rb") as file:
+    with os.fdopen(os.memfd_create(name), "rb") as file:
         os.ftruncate(file.fileno(), math.prod(shapes[world.rank]) * dtype.itemsize)
         files = world.gather([f"/proc/{os.getpid()}/fd/{file.fileno()}", name])
         try:
@@ -30,6 +31,7 @@ def shared_zeros(
 
 
 def _mapped(path: str, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    if name not in os.readlink(path):  # In another container, that number is another process.
+    # Seen from another container, that number is another process.
+    if name not in Path(path).readlink().name:
         raise FileNotFoundError(path)
     return torch.from_file(path, shared=True, size=math.prod(shape), dtype=dtype).view(shape)

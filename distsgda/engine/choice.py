@@ -14,7 +14,6 @@ from torch.fx import GraphModule
 
 from distsgda import trees
 from distsgda.config import Config
-from distsgda.data.rows import Rows
 from distsgda.engine.compiling import compile_kernel, has_compiler
 from distsgda.engine.draws import Draw, Draws
 from distsgda.engine.replay import Replayed
@@ -68,9 +67,8 @@ class Workshop:
     """Builds engines for the stacks of one process, which it leaves at the start point."""
 
     config: Config
-    step: LocalStep
+    trial: Trial
     stacks: Sequence[Stack]
-    table: Rows
     draws: Draws
     gather: Callable[[Any], list[Any]]
     """All ranks must choose alike, or twins would round differently."""
@@ -79,11 +77,12 @@ class Workshop:
     turns: int
     """How many batches of replicates pass through the stacks."""
 
+    def __post_init__(self) -> None:
+        self.step, self.table, self.example = self.trial.step, self.trial.table, self.trial.draw
+
     def choose(self, setting: str, earlier: str) -> Choice:
         """`earlier` is the engine of the checkpoint that the run resumes from, or "auto"."""
         wanted = earlier if setting == "auto" else setting
-        self.trial = Trial(self.step, self.stacks[0], self.table, self.draws)
-        self.example = self.trial.draw
         try:
             return self._plain() if wanted == "loop" else self._fast(wanted)
         except Untraceable as obstacle:

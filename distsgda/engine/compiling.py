@@ -93,7 +93,7 @@ def _keeping_buffers(call: MethodType, arguments: list[Tensor]) -> Kernel:
         buffers.append(torch.empty_strided(shape, strides, dtype=dtype))
         return buffers[-1]
 
-    scope = call.__globals__ | {"empty_strided_cpu": allocate}
+    scope = call.__func__.__globals__ | {"empty_strided_cpu": allocate}
     kernel = MethodType(FunctionType(call.__code__, scope), call.__self__)
     kernel([*arguments])
     in_turn = cycle(buffers)

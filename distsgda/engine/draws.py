@@ -78,7 +78,8 @@ class Draws:
         if self.steps_at_once < k:
             yield from (self.between(start, start + k, hits) for start in starts)
             return
-        span, views = self.steps_at_once // k * k, []
+        span = self.steps_at_once // k * k
+        views: list[Draw] = []
         for start in range(starts.start, starts.stop, span):
             count = min(span, starts.stop - start)
             drawn = self._draw(start, start + count, hits)

@@ -90,7 +90,7 @@ class _Writer:
 
     def _factor(self, term: Term) -> Node:
         """Most tensors share their factor, such as −lr, so it is worked out once."""
-        parts = term.constant, *term.scalars
+        parts: tuple[float | Node, ...] = term.constant, *term.scalars
         if parts not in self.factors:
             self.factors[parts] = self.graph.call_function(_multiplied, parts)
         return self.factors[parts]

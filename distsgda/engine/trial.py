@@ -10,7 +10,7 @@ from torch.linalg import vector_norm
 
 from distsgda.data.rows import Rows
 from distsgda.engine.draws import Draw, Draws
-from distsgda.engine.stack import Stack, Z
+from distsgda.engine.stack import Z
 from distsgda.engine.step import STATE, LocalStep
 from distsgda.errors import InputError
 from distsgda.problems.originals import refuse_originals
@@ -32,13 +32,13 @@ class Trial:
     itself, and a rule's state has no effect yet.
     """
 
-    def __init__(self, step: LocalStep, stack: Stack, table: Rows, draws: Draws) -> None:
+    def __init__(self, step: LocalStep, table: Rows, draws: Draws) -> None:
         self.step, self.table, self.size = step, table, draws.batch_sizes[0]
         self.seed = draws.loss_seeds(1)[0]
         first, second = draws.between(0, 2)
         rates = second.given.rates.maximum(second.given.rates.new_tensor(LEAST_RATES))
         self.draw = second._replace(given=second.given._replace(rates=rates))
-        nearby = self._nearby([leaf[0].clone() for leaf in stack.leaves()])
+        nearby = self._near_the_start()
         _, batch, given = self._arguments(nearby, first)
         refuse_originals(step.game, batch, *given.noise)
 
@@ -50,6 +50,8 @@ class Trial:
         self._first = nearby, first
         for _ in range(REPEATS_WITH_STATE if self.keeps_state else 1):
             self.require_same_again()
+        if not self.keeps_state:
+            del self._first  # Nothing asks again, and it is as large as a replica.
         self._check_round_end()
 
     def arguments(self) -> tuple[Any, ...]:
@@ -89,16 +91,17 @@ class Trial:
         self.is_random |= global_state() != generators
         return values
 
-    def _nearby(self, leaves: list[Tensor]) -> list[Tensor]:
+    def _near_the_start(self) -> list[Tensor]:
         game, generator = self.step.game, torch.Generator().manual_seed(0)
 
         def shaken(tensor: Tensor) -> Tensor:
             noise = torch.rand(tensor.shape, generator=generator, dtype=tensor.dtype).to(tensor)
             return tensor + 0.01 * (noise - 0.5) * torch.where(tensor == 0, 1, tensor)
 
-        rest, moved = iter(leaves), []
+        moved = []
         for name, slot in self.step.slots.items():
-            tensors = [*islice(rest, len(slot.packing.spans))]
+            start = game.start.new_zeros(slot.packing.width) if slot.start is None else slot.start
+            tensors = [view.clone() for view in slot.packing.views(start).values()]
             if name == Z:
                 tensors = game.ordered(game.project(game.point(tensors).map(shaken)))
             elif name.startswith(STATE):  # Adam would magnify rounding, if it divided by 0.

@@ -19,7 +19,8 @@ import torch
 from distsgda.errors import PeerError
 from distsgda.training.process import STOP_SIGNALS
 
-Task, Outcome = TypeVar("Task"), TypeVar("Outcome")
+Task = TypeVar("Task")
+Outcome = TypeVar("Outcome")
 PR_SET_PDEATHSIG = 1
 
 

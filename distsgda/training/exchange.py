@@ -69,7 +69,7 @@ class Exchange:
         sides: list[list[Tensor]] | None = None,
         share: tuple[int, int] = (0, 1),
     ) -> None:
-        """It works on the i-th of n shares of the columns of `sides`: by default, all of `stacks`."""
+        """It takes the i-th of n shares of the columns of `sides`. Those default to `stacks`."""
         self.step, self.stacks, self.clock = experiment.step, stacks, clock
         self.leaves = [stack.leaves() for stack in stacks]
         sides = sides or [[stack.mixed] for stack in stacks]

@@ -14,6 +14,7 @@ from distsgda.runs.recorder import Recorder
 from distsgda.runs.tables import Estimate
 from distsgda.training.assessment import Assessment
 from distsgda.training.display import Display
+from distsgda.training.process import return_freed_memory
 from distsgda.training.run import Run
 
 CHECKPOINT_SHARE = 0.02
@@ -53,6 +54,8 @@ def train_rounds(run: Run, display: Display, stop: threading.Event) -> str:
 
 
 def worker_averages(run: Run) -> dict[str, list[Tensor]]:
+    if run.choice.name == "inplace":  # Each of its threads keeps what a step has freed.
+        return_freed_memory()
     return run.replicas.worker_averages(run.team, run.progress.round * run.config.local_steps)
 
 

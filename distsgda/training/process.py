@@ -1,7 +1,9 @@
 """Process-wide state that a run sets, and gives back afterwards."""
 
+import ctypes
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -59,3 +61,9 @@ def stop_requests() -> Iterator[threading.Event]:
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
+
+
+def return_freed_memory() -> None:
+    """glibc keeps freed blocks of up to 32 MB, such as a network's layers, for itself."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

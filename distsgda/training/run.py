@@ -3,6 +3,7 @@
 import math
 import time
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ import torch
 from distsgda.comm.team import Team
 from distsgda.comm.world import World
 from distsgda.engine.choice import Choice, Workshop
+from distsgda.engine.draws import Draws
+from distsgda.engine.trial import Trial
 from distsgda.measure.extreme import extreme_shards
 from distsgda.runs.files import writing
 from distsgda.runs.folder import MODEL
@@ -23,6 +26,7 @@ from distsgda.training.identity import DIGESTS
 from distsgda.training.pacing import Pacing, choose_pacing
 from distsgda.training.placement import Home
 from distsgda.training.pooling import pool_of
+from distsgda.training.process import return_freed_memory
 from distsgda.training.progress import first_progress
 from distsgda.training.recovery import Recovery
 from distsgda.training.replicas import Replicas
@@ -48,6 +52,7 @@ class Run:
         self.recorder: Recorder | None = None
         self._build_training()
         self._build_measuring()
+        return_freed_memory()
 
     def open(self, began: float) -> None:
         """Start the folder's files, or put them and the replicas back to the checkpoint."""
@@ -96,9 +101,10 @@ class Run:
         experiment, progress, world = self.experiment, self.progress, self.world
         turns = choose_turns(experiment, progress.threads, len(world.local_ranks))
         turns = turns._replace(at_once=min(world.gather(turns.at_once)))
-        pool = pool_of(experiment, world, turns.at_once)
-        self.replicas = Replicas(experiment, turns, self.folder.path, pool)
-        self.choice = _choose_engine(experiment, self.replicas, turns, world, progress.engine)
+        self.replicas, self.choice = _replicas_and_engine(
+            experiment, turns, world, self.folder.path, progress.engine
+        )
+        return_freed_memory()
         # The other engines may run the user's own code, which need not survive a fork.
         self.turns = turns if self.choice.is_stacked else turns._replace(lanes=1)
         self.clock = Clock()
@@ -127,17 +133,19 @@ def _with_neighbours(experiment: Experiment, team: Team) -> Experiment:
     return replace(experiment, shards=shards)
 
 
-def _choose_engine(
-    experiment: Experiment, replicas: Replicas, turns: Turns, world: World, earlier: str
-) -> Choice:
-    config, table = experiment.config, experiment.shards.table
-    draws = replicas.draws[replicas.batches[0]]
+def _replicas_and_engine(
+    experiment: Experiment, turns: Turns, world: World, folder: Path, earlier: str
+) -> tuple[Replicas, Choice]:
+    """The trial needs several models for a moment, so it comes before the stacks."""
+    config, step, shards = experiment.config, experiment.step, experiment.shards
+    draws = Draws(config, step, shards, experiment.layout, range(turns.at_once))
+    trial = Trial(step, shards.table, draws)
+    return_freed_memory()
+    replicas = Replicas(experiment, turns, folder, pool_of(experiment, world, turns.at_once))
     threads = torch.get_num_threads() if turns.lanes == 1 else 1
     in_a_row = math.ceil(len(replicas.batches) / turns.lanes)
-    workshop = Workshop(
-        config, experiment.step, replicas.stacks, table, draws, world.gather, threads, in_a_row
-    )
-    return workshop.choose(config.engine, earlier)
+    workshop = Workshop(config, trial, replicas.stacks, draws, world.gather, threads, in_a_row)
+    return replicas, workshop.choose(config.engine, earlier)
 
 
 def _backend(experiment: Experiment, world: World) -> str:
