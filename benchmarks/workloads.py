@@ -83,9 +83,15 @@ def targets(root: Path) -> Iterator[Workload]:
     other = "data=w5a topology=ring workers=32 samples_per_worker=250 local_steps=25"
     theirs = numpy("--workers 32 --samples 250 --local-steps 25 --replicates 6 --rounds 500")
     yield Workload("other-study", train(f"{other} replicates.datasets=6 rounds=2000"), theirs)
+    other = f"{W5A} topology=ring workers=10 local_steps=6 batch_size=16 replicates.datasets=12"
+    theirs = numpy("--workers 10 --local-steps 6 --batch 16 --replicates 12 --rounds 300")
+    yield Workload("other-batch", train(f"{other} rounds=2000"), theirs)
     ours = train(f"{GAN} workers=6 local_steps=3 batch_size=24 topology=ring rounds=50")
     theirs = plain("gan", "--workers 6 --local-steps 3 --batch 24 --mixing ring --rounds 6")
     yield Workload("other-gan", ours, theirs)
+    ours = train(f"{GAN} workers=3 local_steps=3 batch_size=24 rounds=80", 6)
+    theirs = plain("gan", "--local-steps 3 --batch 24 --mixing complete --rounds 12", 6)
+    yield Workload("other-gan-processes", ours, theirs)
     yield own("other-mlp", "mlp --width 50 --workers 12 --batch 8 --local-steps 4", 6000, 80, 10)
     if torch.cuda.is_available():
         ours = train(f"{GAN} workers=16 device=cuda rounds=200")

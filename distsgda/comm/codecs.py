@@ -13,8 +13,8 @@ class Codec(Protocol):
 
     def row_bytes(self, width: int, dtype: torch.dtype) -> int: ...
 
-    def encode(self, rows: Tensor) -> Tensor:
-        """Bytes, of the shape [..., row_bytes]."""
+    def encode(self, rows: Tensor, out: Tensor) -> Tensor:
+        """`out` has bytes, in the shape [..., row_bytes]."""
 
     def decode(self, payload: Tensor, out: Tensor) -> Tensor: ...
 
@@ -23,8 +23,9 @@ class Bfloat16:
     def row_bytes(self, width: int, dtype: torch.dtype) -> int:
         return 2 * width
 
-    def encode(self, rows: Tensor) -> Tensor:
-        return rows.to(torch.bfloat16).view(torch.uint8)
+    def encode(self, rows: Tensor, out: Tensor) -> Tensor:
+        out.view(torch.bfloat16).copy_(rows)
+        return out
 
     def decode(self, payload: Tensor, out: Tensor) -> Tensor:
         return out.copy_(payload.view(torch.bfloat16))
@@ -42,11 +43,11 @@ class TopK:
     def row_bytes(self, width: int, dtype: torch.dtype) -> int:
         return self.count(width) * (dtype.itemsize + 4)
 
-    def encode(self, rows: Tensor) -> Tensor:
+    def encode(self, rows: Tensor, out: Tensor) -> Tensor:
         # Ranked in float32, so that the last bits, which differ between layouts, break no ties.
         places = rows.abs().float().topk(self.count(rows.shape[-1]), sorted=False).indices
         parts = rows.gather(-1, places), places.int()
-        return torch.cat([part.contiguous().view(torch.uint8) for part in parts], -1)
+        return torch.cat([part.contiguous().view(torch.uint8) for part in parts], -1, out=out)
 
     def decode(self, payload: Tensor, out: Tensor) -> Tensor:
         count = self.count(out.shape[-1])

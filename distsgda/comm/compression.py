@@ -1,5 +1,6 @@
 """Mixing by compressed messages. Both schemes keep the workers' average exactly as it is."""
 
+import torch
 from torch import Tensor
 
 from distsgda.comm.codecs import Codec
@@ -20,7 +21,7 @@ class Rounded:
     def spread(self, source: Tensor, out: Tensor, round: int) -> Tensor:
         """Write Wq − q to `out`, and return q."""
         sent = self.gossip.scratch("compressed", *source.shape)
-        self.codec.decode(self.codec.encode(source), sent)
+        self.codec.decode(self.codec.encode(source, self.gossip.payload("own", source)), sent)
         self.gossip.mix(sent, out, round)
         out -= sent
         return sent
@@ -40,6 +41,7 @@ class ErrorFeedback(Rounded):
         self.public, self.pull, self.step = public, pull, step
 
     def mix(self, source: Tensor, out: Tensor, round: int) -> None:
-        self.public += self.spread(source - self.public, out, round)
+        change = torch.sub(source, self.public, out=self.gossip.scratch("change", *source.shape))
+        self.public += self.spread(change, out, round)
         self.pull += out
         out.copy_(source).add_(self.pull, alpha=self.step)

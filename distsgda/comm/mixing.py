@@ -1,5 +1,6 @@
 """Apply W to the workers of one side, across the processes that hold them."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
@@ -78,7 +79,7 @@ class Gossip:
         self.network, self.layout, self.team, self.traffic = network, layout, team, traffic
         self.like, self.codec = like, codec
         self.distinct = len(layout.held)
-        self.scratch = Scratch(like)
+        self.scratch, self._bytes = Scratch(like), Scratch(like.new_empty(0, dtype=torch.uint8))
         self._starts = np.array([layout.workers_of(part).start for part in range(layout.parts)])
         self._plans: dict[int, Plan] = {}
 
@@ -106,24 +107,23 @@ class Gossip:
     def transfers(self, round: int) -> int:
         return self._plan(round).transfers
 
+    def payload(self, name: Hashable, rows: Tensor) -> Tensor:
+        """Room for these rows in the codec's bytes."""
+        assert self.codec is not None
+        return self._bytes(name, *rows.shape[:2], self.codec.row_bytes(rows.shape[2], rows.dtype))
+
     def _exchange(
         self, sends: list[tuple[Tensor, int]], receives: list[tuple[Tensor, int]]
     ) -> None:
         codec = self.codec
         if codec is None:
             return self.team.exchange(self.traffic, sends, receives)
-        payloads = [
-            (
-                box.new_empty(
-                    *box.shape[:2], codec.row_bytes(box.shape[2], box.dtype), dtype=torch.uint8
-                ),
-                peer,
-            )
-            for box, peer in receives
+        packed = [
+            (codec.encode(box, self.payload(("out", i), box)), peer)
+            for i, (box, peer) in enumerate(sends)
         ]
-        self.team.exchange(
-            self.traffic, [(codec.encode(box), peer) for box, peer in sends], payloads
-        )
+        payloads = [(self.payload(("in", i), box), peer) for i, (box, peer) in enumerate(receives)]
+        self.team.exchange(self.traffic, packed, payloads)
         for (payload, _), (box, _) in zip(payloads, receives, strict=True):
             codec.decode(payload, box)
         return None

@@ -24,7 +24,10 @@ def shared_zeros(
         os.ftruncate(file.fileno(), math.prod(shapes[world.rank]) * dtype.itemsize)
         files = world.gather([f"/proc/{os.getpid()}/fd/{file.fileno()}", name])
         try:
-            tensors = [_mapped(*f, shape, dtype) for f, shape in zip(files, shapes, strict=True)]
+            tensors = [
+                _mapped(path, its_name, shape, dtype)
+                for (path, its_name), shape in zip(files, shapes, strict=True)
+            ]
         except (OSError, RuntimeError):
             tensors = None
         return tensors if all(world.gather(tensors is not None)) else None

@@ -16,13 +16,12 @@ from distsgda.training.costs import (
     step_seconds,
 )
 from distsgda.training.experiment import Experiment
-from distsgda.training.resources import Turns
 
 BLOCK_SECONDS = 0.25
 """Signals, divergence and the progress bar are attended to between blocks."""
 LONGEST_BLOCK = 1000
 SWAP_STEPS = 200
-"""A batch of replicates takes at least this many steps before the next takes its turn."""
+"""A batch of replicates takes at least this many steps before the next is read from disk."""
 EVALUATION_SHARE, MOST_EVALUATIONS = 0.07, 100
 MOST_PICTURES, STEPS_PER_PICTURE = 20, 100
 
@@ -49,11 +48,12 @@ class Pacing:
         return every is not None and (round % every == 0 or round == self.rounds)
 
 
-def choose_pacing(experiment: Experiment, engine: str, turns: Turns, rows: int) -> Pacing:
+def choose_pacing(
+    experiment: Experiment, engine: str, lanes: int, swapping: bool, rows: int
+) -> Pacing:
     """`rows` counts S and the test set, over all processes."""
     config, layout = experiment.config, experiment.layout
-    replicas = config.replicates.count * most_held(experiment) / turns.lanes
-    swapping = turns.at_once < config.replicates.count
+    replicas = config.replicates.count * most_held(experiment) / lanes
     calls = {"compiled": PER_COMPILED_CALL, "vectorised": PER_CALL}
     step = calls.get(engine, 2 * replicas * PER_CALL) + replicas * step_seconds(experiment)
     round = (

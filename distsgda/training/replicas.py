@@ -29,7 +29,8 @@ class Replicas:
         self.batches = [range(r, r + at_once) for r in range(0, config.replicates.count, at_once)]
         self.draws = {b: Draws(config, step, experiment.shards, layout, b) for b in self.batches}
         self._tensors = [tensor for stack in self.stacks for tensor in stack.stored.values()]
-        self.parking = InMemory(self.batches, self._tensors) if turns.lanes > 1 else OnDisk(folder)
+        self.parking = OnDisk(folder) if turns.lanes == 1 else InMemory(self.batches, self._tensors)
+        self.uses_disk = turns.lanes == 1 and len(self.batches) > 1
         self._present: range | None = self.batches[0]
 
     def turns(self, batches: Iterable[range] | None = None) -> Iterator[range]:

@@ -120,7 +120,8 @@ class Run:
         names, samples = self.rounds.names + self.assessor.names, min(self.census.shards["sizes"])
         self.guarantees = Guarantees(experiment, samples, names + self.assessor.across)
         self.progress.columns = self.progress.columns or [*names, *self.guarantees.ceilings]
-        pacing = choose_pacing(experiment, engine, self.turns, self.census.rows)
+        lanes, swapping = self.turns.lanes, self.replicas.uses_disk
+        pacing = choose_pacing(experiment, engine, lanes, swapping, self.census.rows)
         self.pacing = Pacing(**self.world.gather(asdict(pacing))[0])
 
 

@@ -45,7 +45,7 @@ def plan_lines(run: "Run") -> dict[str, str]:
         lines["cores"] = (
             f"{run.turns.lanes} share the replicates, {run.turns.at_once} at a time each"
         )
-    elif len(run.replicas.batches) > 1:
+    elif run.replicas.uses_disk:
         lines["memory"] = f"replicates take turns, {run.replicas.at_once} at a time"
     if run.recovery.damaged:
         lines["damaged"] = f"skipped {', '.join(run.recovery.damaged)}: the checksums do not match"

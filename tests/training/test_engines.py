@@ -6,6 +6,7 @@ from support import assert_same_metrics
 
 import distsgda
 from distsgda import products
+from distsgda.engine import draws
 
 GAN = {"workers": 2, "samples_per_worker": 40, "rounds": 2, "local_steps": 3, "progress": False}
 
@@ -60,6 +61,35 @@ def test_products_take_any_strides(monkeypatch, onednn):
             expected = target.double() - 0.5 * left.double() @ right.double()
             products.add_product(target, left, right, -0.5)
             torch.testing.assert_close(target.double(), expected, rtol=0, atol=1e-4)
+            for bias in (target, target[0], target[:, :1], target.flatten()[:300:2]):
+                expected = bias + left.double() @ right.double()
+                found = products.affine(bias, left, right).double()
+                torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)
+
+
+def test_evaluation_by_quick_layers_gives_the_plain_objective():
+    torch.manual_seed(0)
+    rows, network = torch.randn(400, 130), torch.nn.Sequential(torch.nn.Linear(130, 900))
+    problem = distsgda.Problem(network, {}, lambda x, y, batch: x(batch).square().mean())
+    result = distsgda.train(problem, data=rows, test_data=rows[:300], **GAN)
+    assert result.summary["layout"]["engine"] == "inplace"
+    expected = result.x(rows[:300]).square().mean().item()
+    assert result.summary["metrics"]["objective/test"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_compiled_batch_of_sixteen_follows_the_plain_loop():
+    settings = {**GAN, "batch_size": 16, "topology": "ring", "workers": 5, "dtype": "float64"}
+    quick, plain = (distsgda.train(**settings, engine=e, out=e) for e in ("compiled", "loop"))
+    assert_same_metrics(quick.metrics, plain.metrics)
+
+
+@pytest.mark.parametrize("entries", [1, 70, 200])
+def test_draws_do_not_depend_on_how_many_are_made_at_once(monkeypatch, entries):
+    settings = {**GAN, "problem": {"name": "gan", "latent": 3, "widths": [5]}, "batch_size": 2}
+    settings |= {"rounds": 11, "eval_every": 11, "schedule": "decay", "engine": "inplace"}
+    expected = distsgda.train(**settings, out="many").metrics
+    monkeypatch.setattr(draws, "ENTRIES_AT_ONCE", entries)
+    assert distsgda.train(**settings, out="few").metrics.equals(expected)
 
 
 def test_a_long_running_average_keeps_its_digits_in_float32():

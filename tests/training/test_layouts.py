@@ -76,12 +76,14 @@ def test_the_run_on_s_is_the_same_without_a_shadow(alone):
     assert_same_metrics(metrics, alone[0][0][metrics.columns])
 
 
-def test_a_large_model_that_is_mixed_in_pieces_agrees_across_layouts():
+def test_a_large_model_that_is_sent_in_pieces_agrees_across_layouts():
     settings = {**GAN, "problem": {"name": "gan", "widths": [256, 300]}, "dtype": "float64"}
+    settings["shared_memory"] = False
     expected = distsgda.train(**settings, engine="loop", out="alone").metrics
     ((metrics, summary, _),), *_ = on_ranks(4, train_each, [settings])
     assert summary["layout"]["engine"] == "inplace"
     assert summary["traffic"]["mixing"]["messages"] > 4 * 3
+    assert summary["traffic"]["mixing"]["bytes"] > summary["model_bytes"]
     assert stability(metrics.tail(1)).min() > 0
     assert_same_metrics(metrics, expected)
 
@@ -100,6 +102,8 @@ def test_twins_on_the_same_data_stay_exactly_equal(processes, shadow):
         {**GAN, **unperturbed},
         {**GAN, "problem": "gan", "batch_size": 16, "checkpoints": False, **unperturbed},
     ]
+    if processes > 1:
+        settings.append(settings[-1] | {"shared_memory": False, "out": "sent"})
     for metrics, _, _ in on_ranks(processes, train_each, settings)[0]:
         assert metrics["distance_from_start"].min() > 0
         assert stability(metrics).size and not stability(metrics).any()

@@ -7,6 +7,8 @@ import torch.distributed as dist
 from support import on_ranks
 
 from distsgda import topology
+from distsgda.comm.codecs import Bfloat16
+from distsgda.comm.compression import Rounded
 from distsgda.comm.group import Traffic
 from distsgda.comm.mixing import Gossip
 from distsgda.comm.world import World
@@ -75,3 +77,22 @@ def test_mixing_in_float32_does_not_inflate_equal_models():
     gossip = Gossip(network, layout, world.everyone, world.traffic, models)
     weights = gossip._plan(1).local.matrix.to_dense().double()
     assert torch.equal(weights.sum(1), torch.ones(16, dtype=torch.float64))
+
+
+def allocated_while_mixing(compressed):
+    world = World(timeout=60)
+    layout = Layout(6, world.size, "inline", world.rank)
+    source, out = torch.randn(2, REPLICATES, len(layout.held), 1000)
+    network, codec = topology.build(TopologyConfig("ring"), 6), Bfloat16() if compressed else None
+    gossip = Gossip(network, layout, world.groups(layout.teams()), world.traffic, source, codec)
+    mixer = Rounded(gossip, codec) if codec else gossip
+    mixer.mix(source, out, round=1)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        mixer.mix(source, out, round=2)
+    dist.barrier()
+    return max(event.cpu_memory_usage for event in profile.events())
+
+
+@pytest.mark.parametrize("compressed", [False, True])
+def test_mixing_allocates_no_model_after_the_first_round(compressed):
+    assert max(on_ranks(2, allocated_while_mixing, compressed)) < 1000

@@ -1,0 +1,71 @@
+"""Replicates that forked processes share out give the run that one process gives."""
+
+import sys
+
+import psutil
+import pytest
+import torch
+from support import assert_same_metrics, stability
+
+import distsgda
+from distsgda.training import costs
+from distsgda.training.crew import Crew
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="lanes need Linux")
+
+AUC = {"workers": 40, "samples_per_worker": 8, "rounds": 9, "local_steps": 3, "eval_every": 4}
+AUC |= {"topology": "ring", "replicates": {"datasets": 2, "seeds": 2}, "progress": False}
+
+
+@pytest.fixture
+def free_forks(monkeypatch):
+    """So that a short run takes lanes too."""
+    monkeypatch.setattr(costs, "PER_FORK", 0)
+
+
+@pytest.mark.parametrize(
+    ("settings", "lanes", "at_once"),
+    [
+        ({}, 2, 2),
+        ({"replicates": {"seeds": 5}, "topology": "complete", "algorithm": "adam"}, 3, 1),
+        ({"compression": "topk", "algorithm": "sgda_plus"}, 4, 1),
+        ({"correction": "tracking", "participation": 0.5}, 2, 2),
+    ],
+)
+def test_lanes_give_the_run_of_one_process(free_forks, settings, lanes, at_once):
+    settings = AUC | settings | {"dtype": "float64"}
+    before = psutil.Process().children()
+    shared, alone = (distsgda.train(**settings, threads=n, out=f"on {n}") for n in (lanes, 1))
+    layout = shared.summary["layout"]
+    assert (layout["lanes"], layout["replicates_at_once"]) == (lanes, at_once)
+    assert alone.summary["layout"]["lanes"] == 1
+    assert shared.summary["replacements"] == alone.summary["replacements"]
+    assert_same_metrics(shared.metrics, alone.metrics)
+    torch.testing.assert_close(shared.tensors, alone.tensors, rtol=0, atol=1e-9)
+    assert psutil.Process().children() == before
+
+
+@pytest.mark.parametrize("engine", ["vectorised", "compiled"])
+def test_twins_in_lanes_stay_exactly_equal(free_forks, engine):
+    result = distsgda.train(**AUC, perturb="none", threads=2, engine=engine)
+    assert result.summary["layout"]["lanes"] == 2
+    assert result.metrics["distance_from_start"].min() > 0
+    assert stability(result.metrics).size and not stability(result.metrics).any()
+
+
+def test_a_short_run_and_a_plain_loop_do_not_fork(monkeypatch):
+    assert distsgda.train(**AUC, threads=2).summary["layout"]["lanes"] == 1
+    monkeypatch.setattr(costs, "PER_FORK", 0)
+    settings = AUC | {"workers": 3, "threads": 2, "engine": "loop"}
+    assert distsgda.train(**settings).summary["layout"]["lanes"] == 1
+
+
+def test_a_helpers_exception_is_raised_in_the_caller():
+    crew = Crew(lambda member, task: task[member])
+    crew.grow_to(3)
+    try:
+        assert crew.do("abc") == ["a", "b", "c"]
+        with pytest.raises(IndexError):
+            crew.do("ab")
+    finally:
+        crew.close()
