@@ -14,8 +14,8 @@ from distsgda.comm.world import World
 
 def shared_zeros(
     world: World, shapes: Sequence[tuple[int, ...]], dtype: torch.dtype
-) -> list[Tensor] | None:
-    """A tensor for each rank, seen by all. None on every rank if some rank cannot map them.
+) -> list[Tensor]:
+    """A tensor for each rank, seen by all. If some rank cannot map them, no rank gets any.
 
     They are anonymous files, which need no room in /dev/shm and vanish with their last user.
     """
@@ -29,8 +29,8 @@ def shared_zeros(
                 for (path, its_name), shape in zip(files, shapes, strict=True)
             ]
         except (OSError, RuntimeError):
-            tensors = None
-        return tensors if all(world.gather(tensors is not None)) else None
+            tensors = []
+        return tensors if all(world.gather(bool(tensors))) else []
 
 
 def _mapped(path: str, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

@@ -5,6 +5,7 @@ as a single process would, so no model is sent anywhere.
 """
 
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -24,14 +25,13 @@ from distsgda.training.experiment import Experiment
 
 
 class Pool:
-    """`blocks` has a tensor for each rank, as [sides held, replicates, workers held, columns]."""
-
-    def __init__(self, world: World, layout: Layout, blocks: list[Tensor]) -> None:
-        self.world, self.own = world, blocks[world.rank]
+    def __init__(self, world: World, layout: Layout, by_rank: Sequence[Sequence[Tensor]]) -> None:
+        """Each rank has a stack's mixed columns for each side that it holds."""
+        self.world, self.own = world, by_rank[world.rank]
         self.sides: list[list[Tensor]] = [[] for _ in range(1 + layout.paired)]
         """Each side's stacks, in the order of their workers."""
-        for rank, block in enumerate(blocks):
-            for side, stack in zip(layout.at(rank).sides, block, strict=True):
+        for rank, stacks in enumerate(by_rank):
+            for side, stack in zip(layout.at(rank).sides, stacks, strict=True):
                 self.sides[side].append(stack)
 
 
@@ -54,10 +54,10 @@ def pool_of(experiment: Experiment, world: World, replicates: int) -> Pool | Non
     )
     if not all(world.gather(suits)):
         return None
-    layouts = [layout.at(rank) for rank in range(world.size)]
-    shapes = [(len(each.sides), replicates, len(each.held), width) for each in layouts]
-    blocks = shared_zeros(world, shapes, game.dtype)
-    return Pool(world, layout, blocks) if blocks else None
+    shapes = [(replicates, len(layout.at(rank).held), width) for rank in range(world.size)]
+    # A mapping for each side, since twins must be aligned alike.
+    by_side = [shared_zeros(world, shapes, game.dtype) for _ in layout.sides]
+    return Pool(world, layout, [*zip(*by_side, strict=True)]) if all(by_side) else None
 
 
 class PooledExchange(Exchange):

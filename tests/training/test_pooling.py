@@ -5,7 +5,8 @@ import sys
 
 import pytest
 import torch
-from support import assert_same_metrics, on_ranks
+from support import assert_same_metrics, on_ranks, stability
+from torch import nn
 
 import distsgda
 
@@ -52,3 +53,22 @@ def test_ranks_that_cannot_see_each_others_memory_send_messages():
     metrics, summary, _ = on_ranks(2, train_where_rank_1_has_another_pid, {})[0]
     assert not summary["layout"]["shared_memory"]
     assert_same_metrics(metrics, train({"out": "alone"})[0])
+
+
+def train_with_odd_buffers():
+    """Buffers are not padded, so that a replica's place in memory is not aligned."""
+    torch.manual_seed(0)
+    network = nn.Sequential(
+        nn.Linear(301, 257), nn.Linear(257, 3), nn.BatchNorm1d(3), nn.Linear(3, 1)
+    )
+    problem = distsgda.Problem(network, {}, lambda x, y, batch: (x(batch) - 1).square().mean())
+    settings = {"workers": 2, "rounds": 3, "batch_size": 3, "topology": "ring", "perturb": "none"}
+    result = distsgda.train(problem, data=torch.randn(40, 301), progress=False, **settings)
+    return result.metrics, result.summary["layout"]
+
+
+def test_twins_in_one_process_stay_exactly_equal():
+    metrics, layout = on_ranks(2, train_with_odd_buffers)[0]
+    assert (layout["shared_memory"], layout["shadow"]) == (True, "inline")
+    assert metrics["distance_from_start"].min() > 0
+    assert stability(metrics).size and not stability(metrics).any()
