@@ -104,7 +104,7 @@ class Game:
     ) -> Any:
         """`function(x, y, *arguments)` at z. Entries of `buffers` are replaced by their updates."""
         private = following_torch(self._generators) if self._generators else nullcontext()
-        with self._precision(), private:
+        with self.precision(), private:
             try:
                 return self._call(function, z, buffers, *arguments)
             except RuntimeError as error:
@@ -152,18 +152,23 @@ class Game:
         return result
 
     @contextmanager
-    def _precision(self) -> Iterator[None]:
-        """Tensors that a function makes, as by torch.randn, take the run's dtype."""
+    def precision(self) -> Iterator[None]:
+        """Tensors that a function makes, as by torch.randn or from integers, take the run's dtype.
+
+        A traced step needs it too, since its graph does not record the default.
+        """
         default = torch.get_default_dtype()
         torch.set_default_dtype(self.dtype)
         try:
             yield
         except RuntimeError as error:
             if "double" in str(error).lower() and "float" in str(error).lower():
-                error.add_note(
+                note = (
                     f"This run casts the players and the data to {self.dtype} (the setting dtype). "
                     "Cast the other tensors that your function uses to the same."
                 )
+                if note not in getattr(error, "__notes__", ()):
+                    error.add_note(note)
             raise
         finally:
             torch.set_default_dtype(default)

@@ -101,9 +101,10 @@ class Run:
         experiment, progress, world = self.experiment, self.progress, self.world
         turns = choose_turns(experiment, progress.threads, len(world.local_ranks))
         turns = turns._replace(at_once=min(world.gather(turns.at_once)))
-        self.replicas, self.choice = _replicas_and_engine(
-            experiment, turns, world, self.folder.path, progress.engine
-        )
+        with experiment.game.precision():
+            self.replicas, self.choice = _replicas_and_engine(
+                experiment, turns, world, self.folder.path, progress.engine
+            )
         return_freed_memory()
         # The other engines may run the user's own code, which need not survive a fork.
         self.turns = turns if self.choice.is_stacked else turns._replace(lanes=1)

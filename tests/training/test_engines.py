@@ -111,3 +111,15 @@ def test_a_gpu_gives_the_run_of_the_cpu_and_equal_twins(problem):
     assert_same_metrics(on_gpu.metrics, on_cpu.metrics)
     twins = distsgda.train(**settings, device="cuda", perturb="none").metrics
     assert not twins["stability/worker"].any()
+
+
+@pytest.mark.parametrize("engine", ["vectorised", "compiled", "inplace"])
+def test_integers_become_floats_of_the_runs_precision_in_every_engine(engine):
+    def loss(x, y, pixels):
+        return ((pixels / 255) @ x["w"] - torch.linspace(0.1, 0.7, len(pixels))).square().mean()
+
+    pixels = torch.randint(256, (90, 5), generator=torch.Generator().manual_seed(0)).byte()
+    problem = distsgda.Problem({"w": torch.ones(5)}, {}, loss)
+    settings = {**GAN, "data": pixels, "batch_size": 4, "lr": 0.1, "dtype": "float64"}
+    quick, plain = (distsgda.train(problem, **settings, engine=e) for e in (engine, "loop"))
+    torch.testing.assert_close(quick.tensors, plain.tensors, rtol=0, atol=1e-13)
