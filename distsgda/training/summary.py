@@ -26,6 +26,8 @@ def plan_lines(run: "Run") -> dict[str, str]:
     processes = _count(layout.processes, "process", "es")
     transport = "shared memory" if run.replicas.pool else run.backend
     device = config.device + (f" over {transport}" if layout.processes > 1 else "")
+    lanes = run.turns.lanes
+    cores = f"{lanes} lanes" if lanes > 1 else _count(run.progress.threads, "thread")
     lines = {
         "problem": f"{config.problem['name']}, {experiment.game.trained.size:,} parameters",
         "data": experiment.data.description,
@@ -35,15 +37,14 @@ def plan_lines(run: "Run") -> dict[str, str]:
         f"batch {config.batch_size}",
         "rounds": f"{config.rounds:,} × {_count(config.local_steps, 'local step')}, "
         + _count(config.replicates.count, "replicate"),
-        "runs on": f"{processes} × {_count(run.progress.threads, 'thread')}, {device}, "
-        f"{config.dtype}, {choice.name} engine",
+        "runs on": f"{processes} × {cores}, {device}, {config.dtype}, {choice.name} engine",
         "bounds": run.guarantees.description(),
     }
     if choice.reason:
         lines["slower"] = f"the step runs in the {choice.name} engine, because {choice.reason}"
-    if run.turns.lanes > 1:
-        lines["cores"] = (
-            f"{run.turns.lanes} share the replicates, {run.turns.at_once} at a time each"
+    if lanes > 1:
+        lines["lanes"] = (
+            f"forked processes, each with {_count(run.turns.at_once, 'replicate')} at a time"
         )
     elif run.replicas.uses_disk:
         lines["memory"] = f"replicates take turns, {run.replicas.at_once} at a time"
