@@ -63,6 +63,7 @@ def targets(root: Path) -> Iterator[Workload]:
         return Workload(name, python(f"{line} {ours}"), python(f"{line} {theirs}"), target)
 
     yield Workload("study", train(STUDY), numpy("--rounds 1000"), 3)
+    yield Workload("short-study", train(f"{STUDY} rounds=1000"), numpy("--rounds 1000"))
     single = f"{STUDY} replicates.datasets=1 rounds=20000"
     yield Workload("single", train(single), numpy("--replicates 1 --rounds 5000"), 1)
     for name, k in (("processes", 10), ("chatty", 1)):

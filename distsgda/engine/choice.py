@@ -4,6 +4,7 @@ The choice follows from the settings and the layout, never from a timing or a wa
 engines round differently and the same command must give the same bits.
 """
 
+import operator
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from distsgda import trees
 from distsgda.config import Config
 from distsgda.engine.compiling import compile_kernel, has_compiler
 from distsgda.engine.draws import Draw, Draws
+from distsgda.engine.folding import folded
 from distsgda.engine.replay import Replayed
 from distsgda.engine.serial import InPlace, Loop
 from distsgda.engine.stack import Stack
@@ -30,7 +32,7 @@ LARGE_MODEL = 100_000
 SECONDS_PER_OPERATION, CACHED_ENTRIES = 2e-6, 2**18
 SECONDS_PER_ENTRY = {True: 1e-10, False: 6e-10}
 """Of an uncompiled operation's result, if it stays in the cache and if not."""
-SECONDS_THAT_REPAY_COMPILING = 8.0
+SECONDS_THAT_REPAY_COMPILING = 5.0
 
 
 class Engine(Protocol):
@@ -122,7 +124,8 @@ class Workshop:
             lambda: vectorise(graph, self.stacks[0], self.table, self.example)
         )
         on_cpu, reason = self.step.game.device.type == "cpu", None
-        repays = any(self.gather(on_cpu and self._repays_compiling(kernel)))
+        lean = self._everywhere(lambda: folded(kernel))
+        repays = any(self.gather(on_cpu and self._repays_compiling(lean)))
         if wanted == "compiled" or (wanted == "auto" and repays):
             try:
                 return Choice(self._everywhere(lambda: self._compiled(kernel)), "compiled")
@@ -130,7 +133,7 @@ class Workshop:
                 if wanted == "compiled":
                     raise
                 reason = str(obstacle)
-        engine = Stacked(kernel, self.stacks, self.table)
+        engine = Stacked(lean, self.stacks, self.table)
         self._everywhere(lambda: self._checked(engine))
         if on_cpu:
             return Choice(engine, "vectorised", reason)
@@ -193,7 +196,8 @@ class Workshop:
 
 
 def _computes(node: torch.fx.Node) -> bool:
-    return "val" in node.meta and not getattr(node.target, "is_view", True)
+    is_view = getattr(node.target, "is_view", node.target is operator.getitem)
+    return node.op == "call_function" and "val" in node.meta and not is_view
 
 
 def _is_large(graph: GraphModule, step: LocalStep) -> bool:

@@ -2,12 +2,14 @@
 
 import copy
 from collections.abc import Callable
+from functools import partial
+from operator import attrgetter
 
 from torch.fx import GraphModule
 
 METHODS = {
-    *("add", "bmm", "clone", "copy_", "div", "expand", "mul", "neg", "permute", "pow", "select"),
-    *("squeeze", "sub", "sum", "t", "transpose", "unsqueeze", "view"),
+    *("add", "add_", "bmm", "clone", "copy_", "div", "expand", "mul", "neg", "permute", "pow"),
+    *("select", "squeeze", "sub", "sub_", "sum", "t", "transpose", "unsqueeze", "view"),
 }
 """Operators whose tensor method takes the same arguments."""
 
@@ -15,8 +17,14 @@ METHODS = {
 def as_function(module: GraphModule) -> Callable[..., object]:
     """On small tensors a method costs half of what the same call through `torch.ops` does."""
     graph = copy.deepcopy(module.graph)
-    for node in graph.nodes:
+    inputs, constants = graph.find_nodes(op="placeholder"), []
+    for node in list(graph.nodes):
         name = getattr(getattr(node.target, "overloadpacket", None), "__name__", None)
         if name in METHODS and node.args[0] in node.all_input_nodes:
             node.op, node.target = "call_method", name
-    return GraphModule(module, graph).forward
+        elif node.op == "get_attr":  # Looking it up in the module costs as much as an operation.
+            constants.append(attrgetter(node.target)(module))
+            with graph.inserting_before(inputs[0]):
+                node.replace_all_uses_with(graph.placeholder(f"constant{len(constants)}"))
+            graph.erase_node(node)
+    return partial(GraphModule(module, graph).forward, *constants)

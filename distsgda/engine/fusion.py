@@ -17,7 +17,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import has_side_effect
 
 from distsgda import products
-from distsgda.engine.tracing import aten, tidied
+from distsgda.engine.tracing import aten, base_of, tidied
 from distsgda.engine.trimming import trim
 
 
@@ -119,14 +119,9 @@ class _Writer:
         return len(node.users) == 1 and node in self.movable
 
     def _unaliased(self, node: Node) -> Node:
-        base = node
-        while base.all_input_nodes and (
-            getattr(base.target, "is_view", True) or base.target is aten._unsafe_view.default
-        ):
-            base = base.all_input_nodes[0]
-        return (
-            self.graph.call_function(aten.clone.default, (node,)) if base in self.written else node
-        )
+        if base_of(node) in self.written:
+            return self.graph.call_function(aten.clone.default, (node,))
+        return node
 
 
 def _parts(term: Term) -> list[Term] | None:

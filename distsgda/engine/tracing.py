@@ -15,7 +15,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from distsgda import trees
 
 aten = torch.ops.aten
-_BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default)
+BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default)
 _FOR_VMAP = {aten.div.out: lambda top, bottom, *, out: out.copy_(top / bottom)}
 """vmap has no rule for the `out=` form, which spectral norm uses."""
 DRAWS = "it draws its own random numbers"
@@ -55,7 +55,7 @@ def trace_step(step: Callable[..., Any], leaves: list[Tensor], *others: Any) -> 
     changed = set()
     for node in graph.graph.nodes:
         _check_replayable(node)
-        changed |= {_home(target) for target in _written(node)}
+        changed |= {_home(target) for target in written_by(node)}
     if changed & homes:
         raise Untraceable("it changes parameters or state in place")
     for node in graph.graph.find_nodes(op="call_function", target=aten.view.default):
@@ -68,10 +68,26 @@ def trace_step(step: Callable[..., Any], leaves: list[Tensor], *others: Any) -> 
 def tidied(graph: GraphModule) -> GraphModule:
     # Batch norm updates its running statistics, though its schema does not say so.
     graph.graph.eliminate_dead_code(
-        lambda node: node.is_impure() or (node.target in _BATCH_NORMS and node.args[5] is True)
+        lambda node: node.is_impure() or (node.target in BATCH_NORMS and node.args[5] is True)
     )
     graph.recompile()
     return graph
+
+
+def written_by(node: Node) -> list[Node]:
+    declared = getattr(getattr(node.target, "_schema", None), "arguments", ())
+    given = dict(zip((each.name for each in declared), node.args, strict=False)) | node.kwargs
+    written = [given.get(each.name) for each in declared if each.is_write]
+    return [target for target in trees.leaves(written) if isinstance(target, Node)]
+
+
+def base_of(node: Node) -> Node:
+    """The node whose memory this one may be a view of."""
+    while node.all_input_nodes and (
+        getattr(node.target, "is_view", True) or node.target is aten._unsafe_view.default
+    ):
+        node = node.all_input_nodes[0]
+    return node
 
 
 def _check_replayable(node: Node) -> None:
@@ -89,13 +105,6 @@ def _check_replayable(node: Node) -> None:
 def _home(node: Node) -> int:
     """Nodes with the same home are views of one tensor."""
     return node.meta["val"].untyped_storage()._cdata
-
-
-def _written(node: Node) -> list[Node]:
-    declared = getattr(getattr(node.target, "_schema", None), "arguments", ())
-    given = dict(zip((each.name for each in declared), node.args, strict=False)) | node.kwargs
-    written = [given.get(each.name) for each in declared if each.is_write]
-    return [target for target in trees.leaves(written) if isinstance(target, Node)]
 
 
 def _copy_views(step: GraphModule, homes: set[int]) -> None:

@@ -15,6 +15,8 @@ from distsgda.training.experiment import Experiment
 PER_MULTIPLY, PER_BYTE, PER_SORTED_ROW = 2e-11, 1e-10, 1e-8
 PER_REPLICA_STEP, PER_CALL, PER_COMPILED_CALL = 6e-8, 2e-4, 2e-6
 PER_MESSAGE, PER_FORK = 5e-4, 0.05
+UNCOMPILED = 6
+"""How many times longer a replica's step takes in a stack that is not compiled."""
 
 
 def most_held(experiment: Experiment) -> int:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import psutil
 import torch
 
-from distsgda.engine.choice import LARGE_MODEL
+from distsgda.engine.choice import LARGE_MODEL, SECONDS_THAT_REPAY_COMPILING
 from distsgda.errors import InputError
 from distsgda.training import costs
 from distsgda.training.experiment import Experiment
@@ -69,13 +69,17 @@ def _quickest(experiment: Experiment, cores: int) -> Turns:
         return Turns(count)
     steps = config.rounds * config.local_steps * len(experiment.layout.sides)
     replicate = costs.most_held(experiment) * costs.step_seconds(experiment)
+    call = costs.PER_COMPILED_CALL
     speed_up = max(1, THREAD_EFFICIENCY * _threads_in_step(experiment, cores))
+    is_short = steps * costs.PER_CALL < SECONDS_THAT_REPAY_COMPILING
+    if config.engine == "vectorised" or (config.engine == "auto" and is_short):
+        call, replicate, speed_up = costs.PER_CALL, costs.UNCOMPILED * replicate, 1
 
     def seconds(turns: Turns) -> float:
         if turns.lanes == 1:
-            return steps * (costs.PER_COMPILED_CALL + count * replicate / speed_up)
+            return steps * (call + count * replicate / speed_up)
         in_a_row = math.ceil(count / turns.at_once / turns.lanes)
-        step = in_a_row * (costs.PER_COMPILED_CALL + turns.at_once * replicate)
+        step = in_a_row * (call + turns.at_once * replicate)
         return steps * step + turns.lanes * costs.PER_FORK
 
     options = (Turns(size, min(cores, count // size)) for size in _equal_shares(experiment))

@@ -19,8 +19,9 @@ AUC |= {"topology": "ring", "replicates": {"datasets": 2, "seeds": 2}, "progress
 
 @pytest.fixture
 def free_forks(monkeypatch):
-    """So that a short run takes lanes too."""
+    """So that a tiny run takes lanes too, even for several batches in a row."""
     monkeypatch.setattr(costs, "PER_FORK", 0)
+    monkeypatch.setattr(costs, "PER_CALL", costs.PER_COMPILED_CALL)
 
 
 @pytest.mark.parametrize(
@@ -51,6 +52,12 @@ def test_twins_in_lanes_stay_exactly_equal(free_forks, engine):
     assert result.summary["layout"]["lanes"] == 2
     assert result.metrics["distance_from_start"].min() > 0
     assert stability(result.metrics).size and not stability(result.metrics).any()
+
+
+def test_a_wide_run_takes_lanes_though_it_is_too_short_to_compile():
+    settings = AUC | {"rounds": 100, "local_steps": 10, "replicates": {"seeds": 16}}
+    layout = distsgda.train(**settings | {"eval_every": 100}, threads=2).summary["layout"]
+    assert (layout["engine"], layout["lanes"]) == ("vectorised", 2)
 
 
 def test_a_short_run_and_a_plain_loop_do_not_fork(monkeypatch):
