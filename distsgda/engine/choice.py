@@ -134,7 +134,8 @@ class Workshop:
                     raise
                 reason = str(obstacle)
         engine = Stacked(lean, self.stacks, self.table)
-        self._everywhere(lambda: self._checked(engine))
+        # Twice, since a step that wrote to a folded constant would be right the first time.
+        self._everywhere(lambda: self._checked(self._checked(engine)))
         if on_cpu:
             return Choice(engine, "vectorised", reason)
         first_round = list(self.draws.between(0, self.config.local_steps))

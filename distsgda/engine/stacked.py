@@ -1,6 +1,7 @@
 """The engine that steps a whole stack with each operation."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -42,8 +43,10 @@ def vectorise(step: GraphModule, stack: Stack, table: Rows, example: Draw) -> Gr
     def one(leaves: list[Tensor], batch: Any, given: Given) -> list[Tensor]:
         return step(*leaves, *trees.leaves(batch), *given.tensors())
 
-    def whole(leaves: list[Tensor], columns: Any, rows: Tensor, given: Given) -> tuple[()]:
-        values = torch.vmap(one, (0, 0, REPLICA_AXES))(leaves, take(columns, rows), given)
+    def whole(
+        each: Any, leaves: list[Tensor], columns: Any, rows: Tensor, given: Given
+    ) -> tuple[()]:
+        values = torch.vmap(each, (0, 0, REPLICA_AXES))(leaves, take(columns, rows), given)
         changes = [
             (leaf, value.clone() if source in inputs else value)
             for leaf, value, source, old in zip(leaves, values, outputs, inputs, strict=False)
@@ -60,7 +63,15 @@ def vectorise(step: GraphModule, stack: Stack, table: Rows, example: Draw) -> Gr
         leaf.new_empty_strided(leaf.shape, leaf.stride()).copy_(leaf) for leaf in stack.leaves()
     ]
     arguments = leaves, table.columns, example.rows[0], example.given
-    return _pruned(trace(whole, *arguments, decomposition_table={aten.bmm.default: _thin_bmm}))
+    decompositions = {aten.bmm.default: _thin_bmm}
+    try:
+        kernel = trace(partial(whole, one), *arguments, decomposition_table=decompositions)
+    except (
+        RuntimeError
+    ):  # vmap cannot add each replica's term to one tensor, as in `total += term`.
+        pure = torch.func.functionalize(one)
+        kernel = trace(partial(whole, pure), *arguments, decomposition_table=decompositions)
+    return _pruned(kernel)
 
 
 def _thin_bmm(left: Tensor, right: Tensor) -> Tensor:

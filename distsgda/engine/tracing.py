@@ -16,6 +16,11 @@ from distsgda import trees
 
 aten = torch.ops.aten
 BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default)
+_UNDECLARED_VIEWS = (
+    aten._unsafe_view.default,
+    aten.unsafe_split.Tensor,
+    aten.unsafe_split_with_sizes.default,
+)
 _FOR_VMAP = {aten.div.out: lambda top, bottom, *, out: out.copy_(top / bottom)}
 """vmap has no rule for the `out=` form, which spectral norm uses."""
 DRAWS = "it draws its own random numbers"
@@ -84,7 +89,7 @@ def written_by(node: Node) -> list[Node]:
 def base_of(node: Node) -> Node:
     """The node whose memory this one may be a view of."""
     while node.all_input_nodes and (
-        getattr(node.target, "is_view", True) or node.target is aten._unsafe_view.default
+        getattr(node.target, "is_view", True) or node.target in _UNDECLARED_VIEWS
     ):
         node = node.all_input_nodes[0]
     return node

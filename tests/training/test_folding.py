@@ -54,6 +54,18 @@ def changing_the_source_of_a_sum(w, rows):
     return (scores.mul_(3)[:, 0] * kept).mean()
 
 
+def changing_a_piece_of_a_constant(w, rows):
+    half, _ = torch.ones(8, dtype=w.dtype).unsafe_chunk(2)
+    return (rows @ (half.mul_(0.5) * w)).square().mean()
+
+
+def summing_terms_into_a_zero(w, rows):
+    total = torch.zeros(())
+    for scores in (rows * w).unbind(1):
+        total += scores.square().mean()
+    return total
+
+
 def reading_statistics_that_batch_norm_moved(w, rows):
     mean, variance = torch.zeros(1, dtype=w.dtype), torch.ones(1, dtype=w.dtype)
     batch_norm(torch.arange(4, dtype=w.dtype)[:, None], mean, variance, training=True)
@@ -66,6 +78,8 @@ def reading_statistics_that_batch_norm_moved(w, rows):
         counting_on_a_constant,
         changing_a_product_by_one,
         changing_the_source_of_a_sum,
+        changing_a_piece_of_a_constant,
+        summing_terms_into_a_zero,
         reading_statistics_that_batch_norm_moved,
     ],
 )
