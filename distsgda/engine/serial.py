@@ -1,5 +1,6 @@
 """Engines that take one replica at a time through all the steps of a round."""
 
+import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -18,6 +19,8 @@ from distsgda.seeding import seed_globals
 
 Replica = tuple[int, int]
 """A stack's place among the sides held, and a replica's place in that stack."""
+BRIEF_OPERATION = 4e-6
+"""Seconds. With shorter operations, threads lose more at the interpreter's lock than they gain."""
 
 
 class Serial:
@@ -64,7 +67,9 @@ class InPlace(Serial):
 
     def __init__(self, step: GraphModule, stacks: Sequence[Stack], table: Rows) -> None:
         super().__init__(stacks, table)
-        self.graph = as_function(in_place(step))
+        fused = in_place(step)
+        self.graph, self.operations = as_function(fused), len(fused.graph.nodes)
+        self.one_at_a_time = False
         threads = torch.get_num_threads()
         # A thread count set inside a thread applies to that thread alone.
         self.pool = (
@@ -77,10 +82,17 @@ class InPlace(Serial):
         drawn = list(steps)
 
         @torch.inference_mode()
-        def run(replica: Replica) -> None:
+        def run(replica: Replica) -> float:
+            began = time.thread_time()
             self.take_steps(self._apply, replica, drawn, draws)
+            return (time.thread_time() - began) / len(drawn) / self.operations
 
-        list((self.pool.map if self.pool else map)(run, self.leaves))
+        if self.pool is None:
+            list(map(run, self.leaves))
+        elif self.one_at_a_time:
+            self.pool.submit(list, map(run, self.leaves)).result()
+        else:  # A clock may decide this, since a replica has one thread either way.
+            self.one_at_a_time = min(self.pool.map(run, self.leaves)) < BRIEF_OPERATION
 
     def _apply(self, leaves: Sequence[Tensor], batch: Batch, given: Given) -> None:
         self.graph(*leaves, *trees.leaves(batch), *given.tensors())

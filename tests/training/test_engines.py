@@ -6,7 +6,7 @@ from support import assert_same_metrics
 
 import distsgda
 from distsgda import products
-from distsgda.engine import draws
+from distsgda.engine import draws, serial
 
 GAN = {"workers": 2, "samples_per_worker": 40, "rounds": 2, "local_steps": 3, "progress": False}
 
@@ -47,6 +47,15 @@ def test_the_in_place_gan_follows_the_plain_loop_in_float32(algorithm):
     quick, plain = (distsgda.train(**settings, engine=e, out=e) for e in ("inplace", "loop"))
     assert_same_metrics(quick.metrics, plain.metrics, tolerance=1e-4)
     torch.testing.assert_close(quick.tensors, plain.tensors, rtol=0, atol=1e-5)
+
+
+def test_replicas_taken_one_at_a_time_get_the_bits_of_those_taken_side_by_side(monkeypatch):
+    settings = {"problem": {"name": "gan", "widths": [256, 320]}, "threads": 2, **GAN}
+    tensors = []
+    for seconds in (0, 1):
+        monkeypatch.setattr(serial, "BRIEF_OPERATION", seconds)
+        tensors.append(distsgda.train(**settings, out=f"below {seconds}").tensors)
+    torch.testing.assert_close(*tensors, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("onednn", [True, False])
