@@ -8,6 +8,8 @@ import ctypes
 import gc
 import os
 import signal
+import sys
+import threading
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
@@ -22,6 +24,8 @@ from distsgda.training.process import STOP_SIGNALS
 Task = TypeVar("Task")
 Outcome = TypeVar("Outcome")
 PR_SET_PDEATHSIG = 1
+NO_ARITHMETIC = ("ipykernel", "IPython", "zmq", "rich", "tqdm")
+"""Packages whose threads stand by in a notebook or behind a progress bar."""
 
 
 class Crew(Generic[Task, Outcome]):
@@ -29,10 +33,18 @@ class Crew(Generic[Task, Outcome]):
 
     def __init__(self, work: Callable[[int, Task], Outcome]) -> None:
         self.work = work
+        self._size = 1
         self._helpers: dict[int, Connection] = {}
 
+    @property
+    def processes(self) -> int:
+        return 1 + len(self._helpers)
+
     def grow_to(self, size: int) -> None:
-        """Helpers see this process's memory as it is now."""
+        """Helpers see this process's memory as it is now. Without them, members take turns."""
+        self._size = size
+        if size == 1 or _another_thread_may_compute():
+            return
         for member in range(1, size):
             ours, theirs = Pipe()
             with theirs:
@@ -46,14 +58,15 @@ class Crew(Generic[Task, Outcome]):
 
     def do(self, task: Task) -> list[Outcome]:
         """Each member's outcome."""
-        if not self._helpers:
+        if self._size == 1:
             return [self.work(0, task)]
         threads = torch.get_num_threads()
         torch.set_num_threads(1)
         try:
             for line in self._helpers.values():
                 line.send(task)
-            outcomes = [self.work(0, task), *(line.recv() for line in self._helpers.values())]
+            outcomes = [self.work(own, task) for own in range(self._size - len(self._helpers))]
+            outcomes += [line.recv() for line in self._helpers.values()]
         except (EOFError, ConnectionError) as error:
             raise PeerError(
                 "A process that trained some of the replicates was killed, perhaps for lack of "
@@ -90,3 +103,18 @@ class Crew(Generic[Task, Outcome]):
                     line.send(error)
         finally:
             os._exit(0)
+
+
+def _another_thread_may_compute() -> bool:
+    """OpenBLAS stops its threads for a fork, and deadlocks if they are in a product just then."""
+    frames, others = (
+        sys._current_frames(),
+        set(threading.enumerate()) - {threading.current_thread()},
+    )
+    for frame in filter(None, (frames.get(thread.ident or 0) for thread in others)):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        # The standard library calls a thread's own target from a method named `run`.
+        waits = package in sys.stdlib_module_names and frame.f_code.co_name != "run"
+        if not waits and package not in NO_ARITHMETIC:
+            return True
+    return False

@@ -26,7 +26,7 @@ def plan_lines(run: "Run") -> dict[str, str]:
     processes = _count(layout.processes, "process", "es")
     transport = "shared memory" if run.replicas.pool else run.backend
     device = config.device + (f" over {transport}" if layout.processes > 1 else "")
-    lanes = run.turns.lanes
+    lanes = run.rounds.crew.processes
     cores = f"{lanes} lanes" if lanes > 1 else _count(run.progress.threads, "thread")
     lines = {
         "problem": f"{config.problem['name']}, {experiment.game.trained.size:,} parameters",
@@ -78,7 +78,7 @@ def summary_of(run: "Run", status: str) -> dict[str, Any]:
             "hosts": len(set(run.world.hosts)),
             "replicates": config.replicates.count,
             "replicates_at_once": run.replicas.at_once,
-            "lanes": run.turns.lanes,
+            "lanes": run.rounds.crew.processes,
             "backend": run.backend if layout.processes > 1 else None,
             "shared_memory": run.replicas.pool is not None,
             "device": config.device,

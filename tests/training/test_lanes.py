@@ -1,7 +1,10 @@
 """Replicates that forked processes share out give the run that one process gives."""
 
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -52,6 +55,30 @@ def test_twins_in_lanes_stay_exactly_equal(free_forks, engine):
     assert result.summary["layout"]["lanes"] == 2
     assert result.metrics["distance_from_start"].min() > 0
     assert stability(result.metrics).size and not stability(result.metrics).any()
+
+
+def test_beside_a_thread_that_computes_the_lanes_take_turns_for_the_same_bits(free_forks):
+    forked, done = distsgda.train(**AUC, threads=2, out="forked"), threading.Event()
+
+    def multiply():
+        while not done.is_set():
+            np.ones((200, 200)) @ np.ones((200, 200))
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(multiply)
+        try:
+            in_turn = distsgda.train(**AUC, threads=2, out="in turn")
+        finally:
+            done.set()
+    assert [run.summary["layout"]["lanes"] for run in (forked, in_turn)] == [2, 1]
+    torch.testing.assert_close(in_turn.tensors, forked.tensors, rtol=0, atol=0)
+    assert stability(in_turn.metrics).tolist() == stability(forked.metrics).tolist()
+
+
+def test_a_thread_that_waits_leaves_the_lanes(free_forks):
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        assert distsgda.train(**AUC, threads=2).summary["layout"]["lanes"] == 2
 
 
 def test_a_wide_run_takes_lanes_though_it_is_too_short_to_compile():
