@@ -33,6 +33,8 @@ OPTIONS = {
 }
 ANY_ROW_COUNT = 2**31
 """Tables are declared this long, so that other shards reuse the kernel. It only indexes them."""
+CACHED_BYTES = 2**23
+"""A larger stack would come from memory again in a second pass."""
 
 
 def has_compiler() -> bool:
@@ -56,11 +58,13 @@ def compile_kernel(
     graph.recompile()
     with FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True):
         examples = [_stand_in(t, node in tables) for t, node in zip(arguments, inputs, strict=True)]
-    return _keeping_buffers(_build(graph, examples, threads), arguments)
+    is_cached = sum(leaf.nbytes for leaf in arguments[: columns.start]) <= CACHED_BYTES
+    return _keeping_buffers(_build(graph, examples, threads, is_cached), arguments)
 
 
-def _build(graph: GraphModule, examples: list[Tensor], threads: int) -> MethodType:
+def _build(graph: GraphModule, examples: list[Tensor], threads: int, is_cached: bool) -> MethodType:
     from torch._functorch import config as autograd_config
+    from torch._inductor.choices import InductorChoices
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
     from torch._inductor.runtime.cache_dir_utils import cache_dir
     from torch._inductor.virtualized import V
@@ -79,7 +83,7 @@ def _build(graph: GraphModule, examples: list[Tensor], threads: int) -> MethodTy
         _first_alone(Path(cache_dir()) / f"distsgda-{name}"),
         torch.no_grad(),
         autograd_config.patch(enable_autograd_cache=False),
-        V.set_choices_handler(FetchingFirst()),
+        V.set_choices_handler(FetchingFirst() if is_cached else InductorChoices()),
     ):
         compile_fx(graph, examples, keep, OPTIONS | {"cpp.threads": threads})
     return built[0].current_callable
