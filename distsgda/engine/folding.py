@@ -120,13 +120,15 @@ def _update_in_place(graph: Graph, store: Node) -> None:
     assert isinstance(leaf, Node)
     if leaf.op != "placeholder" or not isinstance(value, Node) or value.target not in _IN_PLACE:
         return
+    if value.args[0] is not leaf or len(value.users) > 1:
+        return
     uses = [
         node
         for node in graph.nodes
         for source in node.all_input_nodes
         if node >= value and base_of(source) is leaf
     ]
-    if value.args[0] is leaf and uses == [value, store] and len(value.users) == 1:
+    if uses == [value, store]:
         value.target = _IN_PLACE[value.target]
         graph.erase_node(store)
 

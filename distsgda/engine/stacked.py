@@ -66,9 +66,8 @@ def vectorise(step: GraphModule, stack: Stack, table: Rows, example: Draw) -> Gr
     decompositions = {aten.bmm.default: _thin_bmm}
     try:
         kernel = trace(partial(whole, one), *arguments, decomposition_table=decompositions)
-    except (
-        RuntimeError
-    ):  # vmap cannot add each replica's term to one tensor, as in `total += term`.
+    except RuntimeError:
+        # vmap cannot add each replica's term to one tensor, as in `total += term`.
         pure = torch.func.functionalize(one)
         kernel = trace(partial(whole, pure), *arguments, decomposition_table=decompositions)
     return _pruned(kernel)

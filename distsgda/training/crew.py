@@ -107,11 +107,8 @@ class Crew(Generic[Task, Outcome]):
 
 def _another_thread_may_compute() -> bool:
     """OpenBLAS stops its threads for a fork, and deadlocks if they are in a product just then."""
-    frames, others = (
-        sys._current_frames(),
-        set(threading.enumerate()) - {threading.current_thread()},
-    )
-    for frame in filter(None, (frames.get(thread.ident or 0) for thread in others)):
+    others = {thread.ident for thread in threading.enumerate()} - {threading.get_ident()}
+    for frame in (frame for ident, frame in sys._current_frames().items() if ident in others):
         package = frame.f_globals.get("__name__", "").partition(".")[0]
         # The standard library calls a thread's own target from a method named `run`.
         waits = package in sys.stdlib_module_names and frame.f_code.co_name != "run"
