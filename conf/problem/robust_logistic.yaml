@@ -5,7 +5,7 @@ problem:
   norm: l2  # or linf
   decay: 1.0e-4
 
-lr: 1.0
+lr: null  # chosen from the data: 1.0 on rows of length 1
 lr_dual: 0.01
 rounds: 200
 local_steps: 10

@@ -10,5 +10,4 @@ def rates(config: Config, steps: NDArray[np.int64]) -> NDArray[np.float64]:
     """The rates of x and y, as [len(steps), 2]. Steps count from 0, over all rounds."""
     earlier_rounds, k = np.divmod(steps, config.local_steps)
     divisor = (k + 1.0) ** config.schedule.alpha * (earlier_rounds + 1.0) ** config.schedule.beta
-    lr_dual = config.lr if config.lr_dual is None else config.lr_dual
-    return np.array([config.lr, lr_dual]) / divisor[:, None]
+    return np.array(config.rates) / divisor[:, None]

@@ -76,8 +76,10 @@ def _of_problem(config: Config) -> "Coverage":
 def _of_constants(bare: dict[str, str], config: Config, overrides: list[str]) -> "Coverage":
     from distsgda import algorithms, topology
     from distsgda.config.building import builder_for
+    from distsgda.data.facts import DataFacts
     from distsgda.layout import DEFAULT_WORKERS
     from distsgda.measure.coverage import Coverage, plan_of, unmet_by_method
+    from distsgda.problems.rates import default_lr
 
     if any(item.startswith(("problem", "data")) for item in overrides):
         raise InputError(
@@ -96,7 +98,10 @@ def _of_constants(bare: dict[str, str], config: Config, overrides: list[str]) ->
         raise InputError(f"Each constant must be a number: {error}.") from error
     workers = config.workers or topology.count_workers(config.topology) or DEFAULT_WORKERS
     network = topology.build(config.topology, workers, config.participation, config.seed)
-    plan = plan_of(config, network, config.samples_per_worker)
+    samples = config.samples_per_worker
+    if config.lr is None:
+        config = replace(config, lr=default_lr(config, DataFacts()))
+    plan = plan_of(config, network, samples)
     if not 0 <= (spectral := numbers.pop("lambda", 0.0)) < 1:
         raise InputError(f"lambda={spectral} is not allowed: use at least 0 and below 1.")
     rule = builder_for("algorithm", config.algorithm, algorithms.BUILT_IN)()

@@ -57,7 +57,8 @@ class Config:
         lambda size: size == "full" or (isinstance(size, int) and size > 0),
         "1 or more, or full",
     )
-    lr: float = at_least(0, default=0.01)
+    lr: float | None = at_least(0, default=0.01)
+    """None leaves it to a built-in problem, which chooses it from the data."""
     lr_dual: float | None = at_least(0, default=None)
     correction: str = one_of("none", "tracking")
     participation: float = share(1.0)
@@ -85,3 +86,9 @@ class Config:
     checkpoint_every: int | None = at_least(1, default=None)
     checkpoint_seconds: float = positive(120.0)
     out: str | None = None
+
+    @property
+    def rates(self) -> tuple[float, float]:
+        """The learning rates of x and y, once the run has chosen an unset `lr`."""
+        assert self.lr is not None
+        return self.lr, self.lr if self.lr_dual is None else self.lr_dual

@@ -48,7 +48,7 @@ def plan_of(config: Config, network: Network, smallest_shard: int, start: float 
         samples_per_worker=smallest_shard,
         rounds=config.rounds,
         local_steps=config.local_steps,
-        lr=config.lr,
+        lr=config.rates[0],
         alpha=config.schedule.alpha,
         beta=config.schedule.beta,
         # A changing graph's rate holds on average only, and the proofs need it in every round.

@@ -62,6 +62,12 @@ class Assessor:
         assessment.across = {name: Estimate(*value) for name, value in found.across.items()}
         return assessment
 
+    def estimates(self, latest: Figures, assessment: Assessment) -> dict[str, Estimate]:
+        """The means and 95% intervals of one round. `latest` has all its figures, by replicate."""
+        ends = mean_interval(np.array([*latest.values()]), self.evaluation.config.replicates.seeds)
+        found = zip(latest, map(Estimate._make, np.transpose(ends).tolist()), strict=True)
+        return dict(found) | assessment.across
+
     def pictures(self, averages: dict[str, list[Tensor]]) -> dict[str, Tensor]:
         """Of replicate 0, from each side."""
         return {

@@ -17,6 +17,7 @@ from distsgda.layout import Layout, choose_layout
 from distsgda.problems import catalogue
 from distsgda.problems.game import Game
 from distsgda.problems.problem import Problem
+from distsgda.problems.rates import default_lr
 from distsgda.runs.folder import RunFolder
 from distsgda.seeding import seed_globals
 from distsgda.training.job import Job
@@ -63,6 +64,8 @@ def build_experiment(job: Job, world: World) -> Experiment:
     rule = job.algorithm or builder_for("algorithm", config.algorithm, algorithms.BUILT_IN)()
     _check_switches(config, network, rule)
     problem, source = _problem_and_data(job, config, layout, world)
+    if config.lr is None:
+        config = replace(config, lr=default_lr(config, source.facts))
     game = Game(problem, getattr(torch, config.dtype), device)
     take_from_first_rank([game.start, game.start_buffers, *game.frozen.values()], world)
     if config.average is None:

@@ -8,10 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distsgda.measure.intervals import mean_interval
 from distsgda.measure.stability import Series
 from distsgda.runs.recorder import Recorder
-from distsgda.runs.tables import Estimate
 from distsgda.training.assessment import Assessment
 from distsgda.training.display import Display
 from distsgda.training.process import return_freed_memory
@@ -106,9 +104,7 @@ def _record(run: Run, block: range, series: Series, assessment: Assessment | Non
 def _record_estimates(run: Run, recorder: Recorder, series: Series, assessment: Assessment) -> None:
     round, replicates = run.progress.round, run.config.replicates
     latest = {name: values[-1] for name, values in series.items()} | assessment.figures
-    ends = mean_interval(np.array([*latest.values()]), replicates.seeds)
-    estimates = dict(zip(latest, map(Estimate._make, np.transpose(ends).tolist()), strict=True))
-    estimates |= assessment.across
+    estimates = run.assessor.estimates(latest, assessment)
     diverged = int(_non_finite(series)[-1].sum())
     recorder.add_estimates(round, estimates, replicates.count, diverged)
     run.progress.estimates = dict(estimates)
