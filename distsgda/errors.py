@@ -1,8 +1,11 @@
 """Failures that users are told about in one message, without a traceback."""
 
 
-class DistsgdaError(Exception):
-    """A failure whose message says everything that the user needs."""
+class DistsgdaError(BaseException):
+    """The base of the errors below, whose message says everything that the user needs.
+
+    Each of them is also an `Exception`, except `Interrupted`.
+    """
 
     exit_code = 1
     on_every_rank = False
@@ -15,25 +18,32 @@ class InputError(DistsgdaError, ValueError):
     exit_code = 2
 
 
-class DivergedError(DistsgdaError):
-    """A model turned non-finite. The run folder keeps the metrics up to that round."""
+class DivergedError(DistsgdaError, Exception):
+    """A model blew up, or its objective is not finite. The folder keeps the metrics up to then."""
 
     exit_code = 3
 
 
-class PeerError(DistsgdaError):
+class PeerError(DistsgdaError, Exception):
     """Another rank died, or stayed silent for longer than `timeout`."""
 
     exit_code = 4
 
 
-class StorageError(DistsgdaError):
+class StorageError(DistsgdaError, Exception):
     """The run folder could not be written."""
 
     exit_code = 5
 
 
-class Interrupted(DistsgdaError):
-    """The run saved itself and stopped on a signal. The same command continues it."""
+class ChildError(DistsgdaError, Exception):
+    """One of a study's child processes raised an exception, whose traceback is the message."""
+
+
+class Interrupted(DistsgdaError, KeyboardInterrupt):
+    """The run saved itself and stopped on a signal. The same command continues it.
+
+    Like any Ctrl-C it passes through `except Exception`, so that a loop over runs stops too.
+    """
 
     exit_code = 75  # EX_TEMPFAIL

@@ -6,6 +6,8 @@ import secrets
 import socket
 import threading
 import time
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -43,20 +45,42 @@ def _die_with_torchrun() -> None:
     os._exit(PeerError.exit_code)
 
 
+@contextmanager
+def default_variables(defaults: Mapping[str, str]) -> Iterator[None]:
+    """Set those of the environment variables that are unset, until the block ends."""
+    added = {name: value for name, value in defaults.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            os.environ.pop(name, None)
+
+
+def loopback_on_one_host() -> AbstractContextManager[None]:
+    """Process groups that are formed within it listen on loopback, if all ranks share a host.
+
+    Gloo would listen on the address of the host's name, where other machines can reach it.
+    """
+    if not _on_one_host():
+        return nullcontext()
+    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    return default_variables(dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), loopback))
+
+
+def _on_one_host() -> bool:
+    return os.environ.get("LOCAL_WORLD_SIZE", "") == os.environ.get("WORLD_SIZE")
+
+
 def _join(patience: timedelta) -> None:
-    one_host = os.environ.get("LOCAL_WORLD_SIZE", "") == os.environ.get("WORLD_SIZE")
-    if one_host:
-        # Gloo would listen on the address of the host's name, where other machines can reach it.
-        loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            os.environ.setdefault(variable, loopback)
-    if one_host and _serves_store_on_loopback():
+    if _on_one_host() and _serves_store_on_loopback():
         rank, size = 0, int(os.environ["WORLD_SIZE"])
         store = _loopback_store(int(os.environ["MASTER_PORT"]), size, patience)
     else:
         store, rank, size = next(dist.rendezvous("env://", timeout=patience))
     attempt = dist.PrefixStore(_agree_on_attempt(store, rank, size, patience), store)
-    dist.init_process_group("gloo", store=attempt, rank=rank, world_size=size, timeout=patience)
+    with loopback_on_one_host():
+        dist.init_process_group("gloo", store=attempt, rank=rank, world_size=size, timeout=patience)
 
 
 def _serves_store_on_loopback() -> bool:

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from distsgda.comm.group import Group, Traffic
-from distsgda.comm.rendezvous import connect, is_launched
+from distsgda.comm.rendezvous import connect, is_launched, loopback_on_one_host
 from distsgda.comm.scheduling import patient_threads
 from distsgda.errors import DistsgdaError, InputError, PeerError, StorageError
 
@@ -51,7 +51,8 @@ class World:
         self.gather(None)  # A slow or failed start shows here, and not as a timeout below.
         own = self._form(teams, self.timeout, backend, native)
         if own.is_nccl:  # NCCL can hang if a group's first call is a send that some rank skips.
-            own.sum_on_all(self.traffic, torch.zeros(1, device="cuda"))
+            with loopback_on_one_host():  # It connects at its first call.
+                own.sum_on_all(self.traffic, torch.zeros(1, device="cuda"))
         return own
 
     def start_training(self) -> None:
@@ -99,7 +100,7 @@ class World:
         native: bool = False,
     ) -> Group:
         try:
-            with patient_threads():
+            with patient_threads(), loopback_on_one_host():
                 handles = [dist.new_group([*t], timeout, backend) if t[1:] else None for t in teams]
         except RuntimeError as error:
             raise PeerError(

@@ -50,7 +50,7 @@ def train_all(
                     elif status == "interrupted":
                         failures.append(interrupted)
                     else:
-                        kind = getattr(errors, status, errors.DistsgdaError)
+                        kind = getattr(errors, status, errors.ChildError)
                         failures.append(kind(f"The setting {name} failed. {message}"))
             if failures and not failure:
                 failure = failures[0]

@@ -50,7 +50,7 @@ def serve(parent: Connection) -> None:
         try:
             outcome = train_setting(pickle.loads(inbox.get()))
         except Exception:
-            outcome = Outcome("DistsgdaError", traceback.format_exc())
+            outcome = Outcome("ChildError", traceback.format_exc())
         sys.stdout.flush()
         parent.send(tuple(outcome))
 

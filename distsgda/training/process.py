@@ -12,18 +12,22 @@ from contextlib import contextmanager
 import torch
 import torch.utils.deterministic
 
+from distsgda.comm.rendezvous import default_variables
 from distsgda.errors import Interrupted
 from distsgda.seeding import preserved_globals
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
+OPTIONAL_SIGNALS = (signal.SIGHUP, signal.SIGUSR1)
+"""A caller that ignores these, as under nohup, or has its own use for them, keeps them."""
 ECHO_SECONDS = 1.0
 """Launchers pass a Ctrl-C on, so one that follows as closely as this is the same one."""
+OMP_PAUSE_SOFT = 1
 
 
 @contextmanager
 def repeatable(device: str = "cpu") -> Iterator[None]:
     """Deterministic algorithms, with the caller's threads and random state restored at the end."""
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS repeats only with this.
+    cublas = {} if device == "cpu" else {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}  # Or it varies.
     threads = torch.get_num_threads()
     mode = torch.get_deterministic_debug_mode()
     fills = torch.utils.deterministic.fill_uninitialized_memory  # type: ignore[attr-defined]
@@ -32,7 +36,7 @@ def repeatable(device: str = "cpu") -> Iterator[None]:
     torch.set_deterministic_debug_mode("warn" if device == "cpu" else "error")
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     try:
-        with preserved_globals(), torch.enable_grad():
+        with preserved_globals(), torch.enable_grad(), default_variables(cublas):
             yield
     finally:
         torch.set_num_threads(threads)
@@ -54,8 +58,12 @@ def stop_requests() -> Iterator[threading.Event]:
             raise Interrupted("Stopped at once. The run resumes from its last checkpoint.")
         requested.set()
 
-    on_main_thread = threading.current_thread() is threading.main_thread()
-    previous = {number: signal.signal(number, note) for number in STOP_SIGNALS if on_main_thread}
+    previous = {
+        number: signal.signal(number, note)
+        for number in STOP_SIGNALS
+        if threading.current_thread() is threading.main_thread()
+        and (number not in OPTIONAL_SIGNALS or signal.getsignal(number) == signal.SIG_DFL)
+    }
     try:
         yield requested
     finally:
@@ -67,3 +75,12 @@ def return_freed_memory() -> None:
     """glibc keeps freed blocks of up to 32 MB, such as a network's layers, for itself."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
+
+
+def _release_openmp_threads() -> None:
+    """A forked child would wait for ever for the OpenMP threads that its parent had started."""
+    if pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None):
+        pause(OMP_PAUSE_SOFT)
+
+
+os.register_at_fork(before=_release_openmp_threads)
