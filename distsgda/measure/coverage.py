@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, fields, replace
 
 import torch
 from torch import Tensor
@@ -10,9 +10,45 @@ from torch import Tensor
 from distsgda.algorithms import Algorithm
 from distsgda.algorithms.gradient import SGDA
 from distsgda.config import Config
+from distsgda.config.composition import flatten
 from distsgda.problems.game import Game
 from distsgda.theory import Constants, Plan
 from distsgda.topology import Network
+
+# The proofs cover what is listed here and nothing else, so a new setting, value or option of a
+# problem gets no bound until it has been checked against them.
+COVERED_SETTINGS = {
+    *(
+        "problem",
+        "data",
+        "topology.path",
+        "topology.degree",
+        "schedule.alpha",
+        "schedule.beta",
+        "workers",
+    ),
+    *("samples_per_worker", "rounds", "local_steps", "batch_size", "lr", "lr_dual", "seed"),
+    *("participation", "replicates", "dtype", "average", "risks", "solver", "eval_every", "shadow"),
+    *("allreduce", "shared_memory", "device", "engine", "threads", "memory_gb", "timeout", "out"),
+    *("checkpoints", "checkpoint_every", "checkpoint_seconds"),
+    *("compression.fraction", "compression.step"),  # Their `compression` is not covered.
+}
+"""Settings, or whole sections, that may have any value. All others must have their default."""
+COVERED_VALUES = {
+    "topology.name": [
+        *("complete", "exponential", "ring", "meshgrid", "star", "torus", "hypercube"),
+        *("random_regular", "one_peer", "matching", "file"),
+    ],
+    "schedule.name": ["fixed", "decay"],
+    "perturb": ["per_worker", "single", "extreme", "none"],
+    "data.partition": ["iid", "contiguous", "dirichlet", "sorted", "column"],
+    "correction": ["none"],
+    "compression.name": ["none"],
+}
+COVERED_OPTIONS = {
+    *("x", "y", "loss", "noise", "project_x", "project_y", "metrics", "scores", "pictures"),
+    *("constants", "exact", "draw", "objective_limit"),
+}
 
 _ROUNDING = 1e-6
 # The directions in which a ball, a box and a simplex reach furthest.
@@ -60,14 +96,17 @@ def plan_of(config: Config, network: Network, smallest_shard: int, start: float 
 
 def unmet_by_method(config: Config, rule: Algorithm) -> Iterator[str]:
     """How the run departs from Algorithm 1. Any departure rules out every bound."""
-    if type(rule) is not SGDA:
+    if type(rule) is not SGDA or vars(rule):
         yield "they are proved for algorithm=sgda"
-    if config.correction != "none":
-        yield "they are proved for correction=none"
-    if config.compression.name != "none":
-        yield "they are proved for compression=none"
     if config.lr_dual not in (None, config.lr):
         yield "they are proved for one rate, and lr_dual differs from lr"
+    defaults = dict(flatten(asdict(Config())))
+    for key, value in flatten(asdict(replace(config, algorithm={}))):
+        covered = COVERED_VALUES.get(key, [defaults.get(key)])
+        is_free = key not in COVERED_VALUES and {key, key.partition(".")[0]} & COVERED_SETTINGS
+        if not is_free and value not in covered:
+            values = " or ".join(map(str, covered))
+            yield f"they are proved for {key.removesuffix('.name')}={values}"
 
 
 def unmet_by_problem(config: Config, game: Game, fresh_samples: bool) -> Iterator[str]:
@@ -81,8 +120,9 @@ def unmet_by_problem(config: Config, game: Game, fresh_samples: bool) -> Iterato
         return
     if problem.draw is not None and not fresh_samples:
         yield "the problem's constants are for the rows that it draws, and other rows were given"
-    if problem.primal_loss is not None:
-        yield "x and y must follow one loss, and the problem has a primal_loss"
+    for option in fields(problem):
+        if option.name not in COVERED_OPTIONS and getattr(problem, option.name) != option.default:
+            yield f"they are proved for problems without a {option.name}"
     if game.buffers.size:
         yield "the loss must depend on x, y and the sample alone, and the modules have buffers"
     start = game.unpack(game.start_model())[0]

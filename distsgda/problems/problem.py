@@ -41,6 +41,8 @@ class Problem:
     """`scores(x, batch)`: each row's score and its 0/1 label, from which AUC is logged."""
     pictures: Callable[[Any, Any], Mapping[str, Tensor]] | None = None
     """`pictures(x, y)`: batches of images [count, channels, height, width], from 0 to 1."""
+    objective_limit: float | None = None
+    """A run whose `objective/train` ends above this has blown up, and counts as diverged."""
     constants: Constants | None = None
     """Constants that hold for every sample on the whole domain, from which bounds follow."""
     exact: Exact | None = None

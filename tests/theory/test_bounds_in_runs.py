@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
@@ -13,6 +13,9 @@ from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
 
 import distsgda
 from distsgda import Ball, Box, Constants, Problem
+from distsgda.algorithms.gradient import SGDA
+from distsgda.config.schema import Config, ScheduleConfig
+from distsgda.measure.coverage import unmet_by_method
 from distsgda.problems.quadratic import quadratic
 from distsgda.theory import Plan, printed, proved
 
@@ -240,3 +243,13 @@ def test_the_dashboard_draws_each_bound_with_its_measurement():
         tags = [tag for tag in events.Tags()["scalars"] if re.match(chart.multiline.tag[0], tag)]
         bound, metric = sorted(tags, key=lambda tag: not tag.startswith("bound/"))
         assert bound == proved.bound_name(metric)
+
+
+def test_a_setting_or_a_value_that_is_new_to_the_proofs_gets_no_bound():
+    @dataclass
+    class Later(Config):
+        clip_norm: float | None = None
+
+    assert not [*unmet_by_method(Later(), SGDA())]
+    assert "clip_norm" in next(unmet_by_method(Later(clip_norm=1.0), SGDA()))
+    assert "schedule" in next(unmet_by_method(Config(schedule=ScheduleConfig("cosine")), SGDA()))
