@@ -17,7 +17,8 @@ from distsgda.report import curve_figures, labels, level_figures, setup_figures
 from distsgda.report.run_figures import run_curves
 from distsgda.report.style import STYLE, Exhibit
 from distsgda.runs.files import replacing, writing
-from distsgda.runs.tables import AGGREGATE
+from distsgda.runs.folder import RunFolder
+from distsgda.runs.tables import AGGREGATE, METRICS
 from distsgda.studies.comparison import Part
 from distsgda.studies.manifest import MANIFEST
 from distsgda.studies.outcome import Study
@@ -28,6 +29,7 @@ PIXELS_PER_INCH = 128
 
 
 def write_report(folder: Path) -> Path:
+    RunFolder(folder).refuse_links()
     if (folder / MANIFEST).exists():
         study = Study(folder)
         study.write_tables()
@@ -35,6 +37,8 @@ def write_report(folder: Path) -> Path:
     record = Record(folder)
     if not record.summary:
         raise InputError(f"{folder} is no run or study: it has no summary.json or {MANIFEST}.")
+    for name in (METRICS, AGGREGATE) if record.status == "finished" else ():
+        RunFolder(folder).table(name, record.summary["round"])
     if not (folder / AGGREGATE).exists() or record.table.empty:
         raise InputError(f"{folder} holds no round yet: try again once the run has made one.")
     exhibits = chain(

@@ -17,7 +17,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from distsgda.runs.files import strict, sync, write_tensors, writing
-from distsgda.runs.folder import CHECKPOINTS, FORMAT, require_known_format
+from distsgda.runs.folder import CHECKPOINTS, FORMAT, RunFolder, require_known_format
 
 MANIFEST = "manifest.json"
 
@@ -151,3 +151,11 @@ def _digest(path: Path) -> str:
 
 def _checksum(manifest: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(manifest).encode()).hexdigest()
+
+
+def stored_run(folder: RunFolder) -> dict[str, Any] | None:
+    """The summary or, if that is lost, a checkpoint's manifest. Both have the run's `identity`."""
+    if summary := folder.summary():
+        return summary
+    checkpoint = Checkpoints(folder.path).latest()
+    return checkpoint.manifest if checkpoint else None

@@ -6,6 +6,8 @@ and a checkpoint can take the file as it stands.
 
 import os
 import re
+import shutil
+import struct
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -13,6 +15,7 @@ from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard.summary import custom_scalars
@@ -37,6 +40,8 @@ CHARTS = {
     },
 }
 """Sections of the Custom Scalars page, and the metrics that each chart overlays."""
+OPENING_EVENTS = 4
+"""Those that `Dashboard.start` writes."""
 
 
 class Dashboard:
@@ -79,6 +84,22 @@ class Dashboard:
             for event in events:
                 event.wall_time = time.time()
                 writer.write(event.SerializeToString())
+
+
+def copy_events(source: Path, target: Path, rounds: int) -> None:
+    """Copy a run's event file, with the `rounds` of its HParams entry brought up to date."""
+    with source.open("rb") as old, target.open("wb") as new:
+        for _ in range(OPENING_EVENTS):
+            # A record is its length, a checksum, the event and another checksum.
+            length, _ = struct.unpack("<QI", old.read(12))
+            event = Event.FromString(old.read(length + 4)[:length])
+            for plugin in (value.metadata.plugin_data for value in event.summary.value):
+                if plugin.plugin_name == "hparams":
+                    entry = HParamsPluginData.FromString(plugin.content)
+                    entry.session_start_info.hparams["rounds"].number_value = rounds
+                    plugin.content = entry.SerializeToString()
+            RecordWriter(new).write(event.SerializeToString())
+        shutil.copyfileobj(old, new)
 
 
 def _layout(names: Sequence[str]) -> dict[str, Any]:

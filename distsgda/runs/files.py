@@ -33,6 +33,7 @@ def replacing(path: Path) -> Iterator[Path]:
     partial = path.with_name(f".{path.name}.partial")
     with writing(path):
         try:
+            partial.unlink(missing_ok=True)  # A link of that name would lead elsewhere.
             yield partial
             sync(partial)
             partial.replace(path)
@@ -48,11 +49,13 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+def write_tensors(
+    path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None
+) -> None:
     """With the permissions of any other file: safetensors would let only the owner read it."""
     path.touch()
     mode = path.stat().st_mode
-    save_file({name: tensor.cpu() for name, tensor in tensors.items()}, path)
+    save_file({name: tensor.cpu() for name, tensor in tensors.items()}, path, metadata)
     with suppress(PermissionError):  # Some mounts have no permissions.
         path.chmod(mode)
 

@@ -1,22 +1,31 @@
-"""A run folder: whose it is, and its small files."""
+"""A run folder: its lock, and reading and writing its files."""
 
 import csv
+import io
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock, Timeout
 from omegaconf import OmegaConf
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from distsgda.config import Config
 from distsgda.errors import InputError
 from distsgda.runs.files import replacing, write_json, write_tensors, writing
+from distsgda.runs.tables import AGGREGATE, METRICS
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 FORMAT = 1
 LOCK, CHECKPOINTS, MODEL = ".lock", "checkpoints", "model.safetensors"
+SUBFOLDERS = (CHECKPOINTS, "tensorboard", "pictures", "figures", "settings", "settings/*")
+"""Those that a run, a study or a report writes into."""
+SUMMARY_KEYS = {"status", "round", "metrics", "intervals", "layout", "preprocessing", "identity"}
 
 
 class RunFolder:
@@ -31,14 +40,60 @@ class RunFolder:
             return None
         try:
             summary = json.loads(file.read_text(encoding="utf-8"))
-            written_in = int(summary["format"])
-        except (ValueError, KeyError, TypeError) as error:
+            require_known_format(self.path, int(summary["format"]))
+            is_whole = summary.keys() >= SUMMARY_KEYS
+        except InputError:
+            raise
+        except (ValueError, KeyError, TypeError):
+            is_whole = False
+        if not is_whole:
             raise InputError(
                 f"{file} is not a run's summary: choose another out=. "
                 "If it is damaged, delete it, and the run resumes from its checkpoints."
-            ) from error
-        require_known_format(self.path, written_in)
+            )
         return summary
+
+    def table(self, name: str, finished_at: int | None = None) -> bytes:
+        """The whole lines of a table: a run that is going, or was killed, may have written half.
+
+        A finished run's table must reach its last round, `finished_at`.
+        """
+        content = b""
+        with suppress(FileNotFoundError):
+            content = (self.path / name).read_bytes()
+        end = content.rfind(b"\n") + 1
+        last_line = content[content.rfind(b"\n", 0, end - 1) + 1 : end]
+        is_whole = end == len(content) and last_line.startswith(b"%d," % (finished_at or 0))
+        if finished_at and not (is_whole and content.startswith(b"round,")):
+            raise self._damaged(name)
+        return content[:end]
+
+    def model(self) -> tuple[dict[str, Tensor], int | None]:
+        """The tensors of `model.safetensors`, and their round if the file states it."""
+        try:
+            with safe_open(self.path / MODEL, "pt") as file:
+                round = (file.metadata() or {}).get("round")
+                tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        except (OSError, SafetensorError) as error:
+            raise self._damaged(MODEL) from error
+        return tensors, round and int(round)
+
+    def has_result(self, rounds: int) -> bool:
+        """Whether the tables and the model of a run that finished at this round are all whole."""
+        try:
+            self.table(METRICS, rounds), self.table(AGGREGATE, rounds), self.model()
+        except InputError:
+            return False
+        return True
+
+    def refuse_links(self) -> None:
+        """Refuse a subfolder that links to outside. A file that is a link is simply replaced."""
+        for path in (path for name in (LOCK, *SUBFOLDERS) for path in self.path.glob(name)):
+            if not path.resolve().is_relative_to(self.path.resolve()):
+                raise InputError(
+                    f"{path} is a link to outside its folder, and nothing is written through one: "
+                    "remove the link, or put a copy of what it points to in its place."
+                )
 
     def is_unused(self) -> bool:
         return not self.path.is_file() and not any(self.path.glob("[!.]*"))
@@ -48,6 +103,7 @@ class RunFolder:
 
     def claim(self, required: bool = True) -> bool:
         """Take the folder's lock, which the system releases when this process dies."""
+        self.refuse_links()
         with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             with suppress(Timeout):
@@ -77,11 +133,30 @@ class RunFolder:
         with replacing(self.path / name) as partial, partial.open("w", newline="") as file:
             csv.writer(file, lineterminator="\n").writerows([header, *rows])
 
-    def write_model(self, tensors: Mapping[str, Tensor]) -> None:
+    def write_model(self, tensors: Mapping[str, Tensor], round: int) -> None:
+        separate = {name: tensor.clone().contiguous() for name, tensor in tensors.items()}
         with replacing(self.path / MODEL) as partial:
-            write_tensors(partial, {name: t.clone().contiguous() for name, t in tensors.items()})
+            write_tensors(partial, separate, {"round": str(round)})
+
+    def _damaged(self, name: str) -> InputError:
+        return InputError(
+            f"{self.path / name} is damaged or missing: run the command that trained it again, "
+            f"with out={self.path}, which rebuilds the file."
+        )
 
 
 def require_known_format(path: Path, written_in: int) -> None:
     if written_in > FORMAT:
         raise InputError(f"{path} was written by a newer distsgda: upgrade to open it.")
+
+
+def parse_table(content: bytes, path: Path) -> "pd.DataFrame":
+    """What `RunFolder.table` read from `path`, as a DataFrame."""
+    import pandas as pd
+
+    if not content:
+        raise InputError(f"{path} holds no round yet: try again once the run has made one.")
+    try:
+        return pd.read_csv(io.BytesIO(content), engine="pyarrow")  # It reads floats exactly.
+    except ValueError as error:
+        raise InputError(f"{path} is damaged: delete it, and train again to rebuild it.") from error

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from distsgda.runs import tables
-from distsgda.runs.dashboard import Dashboard
+from distsgda.runs.dashboard import Dashboard, copy_events
 from distsgda.runs.files import replacing, writing
 from distsgda.runs.pictures import grid_png
 from distsgda.runs.tables import Estimate
@@ -36,14 +36,19 @@ class Recorder:
 
     def start(self, settings: Mapping[str, Any]) -> None:
         with writing(self.folder):
+            for log in self.logs.values():
+                log.unlink(missing_ok=True)  # It may be a link, which leads elsewhere.
             tables.start_tables(self.folder, self.names)
             self.dashboard.start(self.names, settings)
 
-    def restore(self, checkpoint: Path) -> None:
+    def restore(self, checkpoint: Path, rounds: int) -> None:
         """Go back to the logs as they were then, so that no round is recorded twice."""
         for name, path in self.logs.items():
             with replacing(path) as partial:
-                shutil.copyfile(checkpoint / name, partial)
+                if path == self.dashboard.file:
+                    copy_events(checkpoint / name, partial, rounds)
+                else:
+                    shutil.copyfile(checkpoint / name, partial)
 
     def add_rounds(self, rounds: range, series: Arrays, last_round: Arrays) -> None:
         """`series` are [rounds, replicates], and the figures of `last_round` are [replicates]."""

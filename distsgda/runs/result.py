@@ -2,11 +2,11 @@
 
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from distsgda.config.building import Builder, builder_for
@@ -15,7 +15,7 @@ from distsgda.errors import InputError
 from distsgda.problems.catalogue import BUILT_IN
 from distsgda.problems.players import copies
 from distsgda.problems.problem import Player, Problem
-from distsgda.runs.folder import RunFolder
+from distsgda.runs.folder import MODEL, RunFolder, parse_table
 from distsgda.runs.tables import AGGREGATE, METRICS
 from distsgda.seeding import preserved_globals
 
@@ -23,29 +23,43 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
+@dataclass(frozen=True, repr=False, eq=False)
 class Result:
-    """`x` and `y` are the final worker average on S of replicate 0, in the problem's form."""
+    """What a run produced: its model, its tables and its summary.
 
-    def __init__(
-        self,
-        folder: Path,
-        summary: dict[str, Any],
-        tensors: Mapping[str, Tensor],
-        problem: Problem | None = None,
-    ) -> None:
-        self.folder, self.summary, self.tensors = folder.absolute(), summary, tensors
-        self._problem = problem
+    It is a copy in memory, which later runs in the same folder do not change.
+
+    Example:
+        >>> result = distsgda.train("quadratic", rounds=10, progress=False)
+        >>> result.x["w"].shape, len(result.metrics)
+        (torch.Size([4]), 10)
+    """
+
+    folder: Path
+    summary: dict[str, Any]
+    """The content of `summary.json`."""
+    tensors: Mapping[str, Tensor]
+    """The content of `model.safetensors`, or nothing if the run has never finished."""
+    model_round: int | None
+    """The round of `x` and `y`. While an extension has not finished, that is an earlier one."""
+    tables: Mapping[str, bytes]
+    """The content of `metrics.csv` and `aggregate.csv`."""
+    _modules: Mapping[str, nn.Module]
 
     def __repr__(self) -> str:
         status, round = self.summary["status"], self.summary["round"]
-        return f"Result({str(self.folder)!r}, {status} at round {round})"
+        earlier = f", with the model of round {self.model_round or 'before'}"
+        is_earlier = bool(self.tensors) and self.model_round != round
+        return f"Result({str(self.folder)!r}, {status} at round {round}{earlier * is_earlier})"
 
     @cached_property
     def x(self) -> Any:
+        """The minimiser: the final worker average on S of replicate 0, in the problem's form."""
         return self._player("x")
 
     @cached_property
     def y(self) -> Any:
+        """The maximiser, as `x` is the minimiser."""
         return self._player("y")
 
     @cached_property
@@ -54,33 +68,29 @@ class Result:
         averaged = _within("average.", self.tensors)
         if not averaged:
             raise InputError("This run kept no running average: train with average=true.")
-        return Result(self.folder, self.summary, {**self.tensors, **averaged}, self._problem)
+        return replace(self, tensors={**self.tensors, **averaged})
 
     @cached_property
     def metrics(self) -> "pd.DataFrame":
-        return self._table(METRICS)
+        """`metrics.csv`: a row for each round and replicate."""
+        return parse_table(self.tables[METRICS], self.folder / METRICS)
 
     @cached_property
     def aggregate(self) -> "pd.DataFrame":
-        return self._table(AGGREGATE)
+        """`aggregate.csv`: means and 95% intervals over the replicates, at evaluated rounds."""
+        return parse_table(self.tables[AGGREGATE], self.folder / AGGREGATE)
 
     def prepare(self, rows: Any) -> Tensor:
         """Turn raw rows into the features that the model was trained on."""
         return prepare(self.summary["preprocessing"], rows)
 
-    def _table(self, name: str) -> "pd.DataFrame":
-        import pandas as pd
-
-        return pd.read_csv(self.folder / name, engine="pyarrow")  # It reads floats exactly.
-
     def _player(self, name: str) -> Player:
         if not self.tensors:
             raise InputError(f"{self.folder} has no model, since its run has not finished.")
         tensors = _within(f"{name}.", self.tensors)
-        template = getattr(self._problem, name, None)
-        if not isinstance(template, nn.Module):
+        if name not in self._modules:
             return tensors
-        (module,) = copies([template])
+        (module,) = copies([self._modules[name]])
         own = dict(module.named_parameters()) | dict(module.named_buffers())
         if {k: v.shape for k, v in own.items()} != {k: v.shape for k, v in tensors.items()}:
             raise InputError(
@@ -99,14 +109,24 @@ def load(
     The problem is given as to `train`. A built-in one's name brings the run's own options.
     Only tensors, JSON and CSV are read: nothing that the folder names is imported or run.
     """
-    path = Path(folder).expanduser()
-    summary = RunFolder(path).summary()
+    stored = RunFolder(Path(folder).expanduser())
+    summary = stored.summary()
     if summary is None:
-        raise InputError(f"{path} is not a run folder: it has no summary.json.")
+        raise InputError(f"{stored.path} is not a run folder: it has no summary.json.")
     if problem is not None and not isinstance(problem, Problem):
         problem = _rebuilt(problem, summary)
-    finished = summary["status"] == "finished"
-    return Result(path, summary, load_file(path / "model.safetensors") if finished else {}, problem)
+    finished_at = summary["round"] if summary["status"] == "finished" else None
+    tables = {name: stored.table(name, finished_at) for name in (METRICS, AGGREGATE)}
+    tensors, round = stored.model() if finished_at or (stored.path / MODEL).exists() else ({}, None)
+    modules = modules_of(problem) if problem else {}
+    return Result(stored.path.absolute(), summary, tensors, round or finished_at, tables, modules)
+
+
+def modules_of(problem: Problem) -> dict[str, nn.Module]:
+    """Copies of the players that are modules, by name."""
+    players = {"x": problem.x, "y": problem.y}
+    modules = {name: player for name, player in players.items() if isinstance(player, nn.Module)}
+    return dict(zip(modules, copies([*modules.values()]), strict=True))
 
 
 def _rebuilt(problem: Callable[..., Problem] | str, summary: dict[str, Any]) -> Problem:

@@ -1,7 +1,10 @@
 """A job from start to end: check it, find its folder, train, and close the folder."""
 
 import time
+from collections.abc import Mapping
 from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,15 +14,17 @@ from distsgda.comm.world import World
 from distsgda.errors import DistsgdaError, DivergedError, InputError, Interrupted
 from distsgda.runs.files import sync, writing
 from distsgda.runs.folder import RunFolder
-from distsgda.runs.result import Result, load
+from distsgda.runs.result import Result, load, modules_of
 from distsgda.training.display import Display
 from distsgda.training.experiment import Experiment, build_experiment
 from distsgda.training.identity import LOCAL, identity_of, settings_of
 from distsgda.training.job import Job
 from distsgda.training.loop import train_rounds, worker_averages
 from distsgda.training.placement import place
+from distsgda.training.probe import take_probe
 from distsgda.training.process import repeatable, stop_requests
 from distsgda.training.run import Run
+from distsgda.training.staleness import why_stale
 from distsgda.training.summary import plan_lines
 
 
@@ -32,11 +37,15 @@ def execute(job: Job, progress: bool = True, alone: bool = False) -> Result:
         display = Display(shown=progress and world.rank == 0)
         with world.sharing_errors():
             experiment, identity = _agreed_experiment(job, world)
-            home = place(experiment.config, identity, world, cleanup)
+            probe = world.gather(take_probe(experiment))[0]
+            is_stale = partial(
+                why_stale, replace(job, config=experiment.config), probe, world=world
+            )
+            home = place(experiment.config, identity, is_stale, world, cleanup)
             if home.finished:
                 display.say("This run has already finished.")
                 return _result(experiment, world, home.folder, display)
-            run = Run(experiment, identity, world, home)
+            run = Run(experiment, identity, probe, world, home)
             cleanup.callback(run.close)
             world.start_training()
             stop = cleanup.enter_context(stop_requests())
@@ -91,7 +100,7 @@ def _write_result(run: Run) -> None:
     for mean in averages.get("average/", [])[:1]:
         views = game.trained.views(mean[0].to(game.dtype))
         tensors |= {f"average.{name}": view for name, view in views.items()}
-    run.folder.write_model(tensors)
+    run.folder.write_model(tensors, run.progress.round)
     for log in run.recorder.logs.values():
         with writing(log):
             sync(log)
@@ -132,11 +141,22 @@ def _total_traffic(run: Run, by_rank: list[list[dict[str, Any]]]) -> dict[str, A
 def _result(experiment: Experiment, world: World, folder: RunFolder, display: Display) -> Result:
     """The same result on every rank, though only rank 0 is sure to see the folder."""
     stored = load(folder.path) if world.rank == 0 else None
-    tensors: dict[str, Tensor] = dict(stored.tensors) if stored else {}
-    shapes = {name: [str(t.dtype).removeprefix("torch."), t.shape] for name, t in tensors.items()}
-    summary, shapes = world.gather(stored and [stored.summary, shapes])[0]
-    for name, (dtype, shape) in shapes.items():
+    tensors = _from_first_rank(stored.tensors if stored else {}, world)
+    own = {} if stored is None or world.size == 1 else stored.tables
+    sent = {
+        name: torch.frombuffer(bytearray(text), dtype=torch.uint8) for name, text in own.items()
+    }
+    received = {name: t.numpy().tobytes() for name, t in _from_first_rank(sent, world).items()}
+    summary = world.gather(stored and stored.summary)[0]
+    display.conclude(summary, folder.path)
+    tables, modules = stored.tables if stored else received, modules_of(experiment.game.problem)
+    return Result(folder.path.absolute(), summary, tensors, summary["round"], tables, modules)
+
+
+def _from_first_rank(own: Mapping[str, Tensor], world: World) -> dict[str, Tensor]:
+    shapes = {name: [str(t.dtype).removeprefix("torch."), t.shape] for name, t in own.items()}
+    tensors = dict(own)
+    for name, (dtype, shape) in world.gather(shapes)[0].items():
         tensor = tensors.setdefault(name, torch.empty(shape, dtype=getattr(torch, dtype)))
         world.everyone.broadcast(world.traffic, tensor)
-    display.conclude(summary, folder.path)
-    return Result(folder.path, summary, tensors, experiment.game.problem)
+    return tensors

@@ -18,6 +18,7 @@ from distsgda.problems import catalogue
 from distsgda.problems.game import Game
 from distsgda.problems.problem import Problem
 from distsgda.problems.rates import default_lr
+from distsgda.runs.checkpoints import stored_run
 from distsgda.runs.folder import RunFolder
 from distsgda.seeding import seed_globals
 from distsgda.training.job import Job
@@ -48,14 +49,17 @@ class Experiment:
     shards: Shards
     game: Game
     step: LocalStep
+    lr_source: str
+    """Where `lr` came from: `given`, `data` or `folder`."""
 
 
 def build_experiment(job: Job, world: World) -> Experiment:
-    config = job.config
+    config, normalize = _with_stored_settings(job.config, world)
+    lr_source = "given" if job.config.lr is not None else "data" if config.lr is None else "folder"
     device = _device(config)
     on_cpu = device.type == "cpu"
     layout = choose_layout(
-        _workers(job, world), config.shadow, on_cpu, world.hosts, world.rank, world.launched
+        _workers(config, job), config.shadow, on_cpu, world.hosts, world.rank, world.launched
     )
     config = replace(config, workers=layout.workers)
     network = topology.build(config.topology, layout.workers, config.participation, config.seed)
@@ -63,7 +67,8 @@ def build_experiment(job: Job, world: World) -> Experiment:
     seed_globals(int(randomness.keys(config.seed, randomness.Stream.START)[0]))
     rule = job.algorithm or builder_for("algorithm", config.algorithm, algorithms.BUILT_IN)()
     _check_switches(config, network, rule)
-    problem, source = _problem_and_data(job, config, layout, world)
+    reading = replace(config, data=replace(config.data, normalize=normalize))
+    problem, source = _problem_and_data(job, reading, layout, world)
     if config.lr is None:
         config = replace(config, lr=default_lr(config, source.facts))
     game = Game(problem, getattr(torch, config.dtype), device)
@@ -85,16 +90,30 @@ def build_experiment(job: Job, world: World) -> Experiment:
         _on_device(data.deal(source, config, layout.held), device),
         game,
         LocalStep(game, rule, bool(config.average), config.correction == "tracking"),
+        lr_source,
     )
 
 
-def _workers(job: Job, world: World) -> int | None:
-    config = job.config
-    stored = RunFolder(Path(config.out)).summary() if config.out else None
-    earlier = [count for count in world.gather(stored and stored["layout"]["workers"]) if count]
+def _with_stored_settings(config: Config, world: World) -> tuple[Config, str | None]:
+    """Unset settings taken from the run in `out`, and the `data.normalize` to read the data with.
+
+    What a run chooses for an unset setting may change between releases, and a stored run must not.
+    """
+    own = stored_run(RunFolder(Path(config.out).expanduser())) if config.out else None
+    chosen = own and [own["identity"], own.get("preprocessing", {}).get("normalize")]
+    found = next(filter(None, world.gather(chosen)), None)
+    if found is None:
+        return config, config.data.normalize
+    identity, normalize = found
+    unset = [key for key in ("workers", "lr", "average") if getattr(config, key) is None]
+    config = replace(config, **{key: identity.get(key) for key in unset})
+    given = config.data.normalize or identity.get("data.normalize")
+    return replace(config, data=replace(config.data, normalize=given)), given or normalize
+
+
+def _workers(config: Config, job: Job) -> int | None:
     return (
         config.workers
-        or next(iter(earlier), None)
         or data.count_workers(config, job.supplied)
         or topology.count_workers(config.topology)
     )

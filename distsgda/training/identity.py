@@ -62,10 +62,16 @@ def folder_name(config: Config, identity: Mapping[str, Any]) -> str:
 
 
 def require_same(path: Path, stored: Mapping[str, Any], identity: Mapping[str, Any]) -> None:
-    """A setting that is newer than the stored run counts as having had its default."""
-    if stored == identity:
+    """Refuse a summary or a manifest, `stored`, that belongs to another run.
+
+    A setting that is newer than the stored run counts as having had its default.
+    """
+    if stored["identity"] == identity:
         return
-    old = {key: value for key, value in _defaults(identity).items() if key in identity} | {**stored}
+    old = {key: value for key, value in _defaults(identity).items() if key in identity}
+    old |= stored["identity"]
+    if "probe" not in stored and "code" in old and "code" in identity:
+        old["code"] = identity["code"]  # Release 0.1 hashed its own layout too. A replay decides.
     changed = [key for key in {**identity, **old} if old.get(key) != identity.get(key)]
     # Another problem or rule brings its own options, which would only lengthen the list.
     options = tuple(f"{group}." for group in GROUPS if f"{group}.name" in changed)

@@ -3,7 +3,7 @@
 import itertools
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,8 +12,9 @@ from typing import Any
 from distsgda.comm.world import World
 from distsgda.config import Config
 from distsgda.errors import InputError
+from distsgda.runs.checkpoints import stored_run
 from distsgda.runs.files import writing
-from distsgda.runs.folder import MODEL, RunFolder
+from distsgda.runs.folder import RunFolder
 from distsgda.training.identity import folder_name, require_same
 
 RUNS = Path("runs")
@@ -33,17 +34,30 @@ class Home:
         return [0, *self.apart[:1]]
 
 
-def place(config: Config, identity: dict[str, Any], world: World, cleanup: ExitStack) -> Home:
-    """`cleanup` gives the locks back."""
+def place(
+    config: Config,
+    identity: dict[str, Any],
+    why_stale: Callable[[RunFolder], str | None],
+    world: World,
+    cleanup: ExitStack,
+) -> Home:
+    """`why_stale` checks a folder against today's code, and `cleanup` gives the locks back."""
     for folder, fresh in _candidates(config, identity, world):
         summaries = _summaries(folder, identity, world, fresh)
         if summaries is None:
             continue
+        if not fresh and (reason := why_stale(folder)):
+            if not config.out:
+                continue
+            raise InputError(
+                f"{folder.path} was made by other code, yours or distsgda's: {reason}. It still "
+                "opens with distsgda.load and distsgda report. To train, choose another out=."
+            )
         reached = max(summary.get("round", 0) for summary in summaries)
         if reached > config.rounds:
             continue
         finished = summaries[0] == {"status": "finished", "round": config.rounds}
-        if finished and world.gather((folder.path / MODEL).is_file())[0]:
+        if finished and world.gather(world.rank == 0 and folder.has_result(config.rounds))[0]:
             return Home(folder, finished=True)
         cleanup.callback(folder.release)
         home = _locked(folder, world, required=not fresh)
@@ -65,13 +79,13 @@ def _candidates(
         yield RunFolder(Path(config.out).expanduser()), False
         return
     name = folder_name(config, identity)
+    suffixes = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
     if "code" not in identity:
-        for suffix in ("", f"-rounds{config.rounds}"):
-            yield RunFolder(RUNS / f"{name}{suffix}"), False
-        return
+        yield RunFolder(RUNS / name), False
+        for number in suffixes:  # For a run that is shorter than that one, or by other code.
+            yield RunFolder(RUNS / f"{name}-rounds{config.rounds}{number}"), False
     # Users edit their code between runs, so each gets a fresh folder. A restart is not a new run.
     restarted = any(world.gather(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"))
-    suffixes = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
     folders = (RunFolder(RUNS / f"{name}{suffix}") for suffix in suffixes)
     for folder, following in itertools.pairwise(folders):
         if restarted and all(world.gather(following.is_unused())):
@@ -88,8 +102,8 @@ def _summaries(
     if fresh:
         return [{}] if all(world.gather(folder.is_unused())) else None
     summary = folder.summary()
-    if summary and "identity" in summary:
-        require_same(folder.path, summary["identity"], identity)
+    if stored := stored_run(folder):
+        require_same(folder.path, stored, identity)
     elif not folder.is_unused() and not folder.has_checkpoints():
         raise InputError(f"{folder.path} exists and is not a run folder: choose another out=.")
     return world.gather(

@@ -19,6 +19,7 @@ from distsgda.errors import StorageError
 from distsgda.runs.checkpoints import Checkpoint, Checkpoints, Region
 from distsgda.training.identity import require_same
 from distsgda.training.placement import Home
+from distsgda.training.probe import Probe
 from distsgda.training.replicas import Replicas
 
 Tensors = dict[str, Tensor]
@@ -27,14 +28,15 @@ Tensors = dict[str, Tensor]
 class Recovery:
     """Every rank calls every method, and all of them raise if a disk fails one."""
 
-    def __init__(self, world: World, home: Home, identity: dict[str, Any]) -> None:
+    def __init__(self, world: World, home: Home, identity: dict[str, Any], probe: Probe) -> None:
         """Finds the newest whole checkpoint of any host, and writes nothing."""
         self.world, self.keepers, self.identity = world, home.keepers, identity
+        self.probe = probe
         self.checkpoints = Checkpoints(home.folder.path)
         self.traffic = Traffic("saving or restoring a checkpoint")
         self._own = self.checkpoints.latest() if world.rank in (0, *home.apart) else None
         if self._own:
-            require_same(self._own.path, self._own.manifest["identity"], identity)
+            require_same(self._own.path, self._own.manifest, identity)
         found = world.gather(self._own and self._own.manifest["progress"])
         self._rounds = [progress["round"] if progress else 0 for progress in found]
         self._saved = max(self._rounds)
@@ -66,7 +68,7 @@ class Recovery:
         regions = self._collected(replicas)
         with self._taking_all(regions):
             if self.world.rank == 0:
-                notes = {"identity": self.identity, "progress": progress}
+                notes = {"identity": self.identity, "probe": self.probe, "progress": progress}
                 self.checkpoints.write(self._saved, regions, logs, notes)
         for mirror in self.keepers[1:]:
             self._copy(0, mirror)

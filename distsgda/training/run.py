@@ -14,8 +14,6 @@ from distsgda.engine.choice import Choice, Workshop
 from distsgda.engine.draws import Draws
 from distsgda.engine.trial import Trial
 from distsgda.measure.extreme import extreme_shards
-from distsgda.runs.files import writing
-from distsgda.runs.folder import MODEL
 from distsgda.runs.recorder import Recorder
 from distsgda.training.assessment import Assessor
 from distsgda.training.census import Census
@@ -26,6 +24,7 @@ from distsgda.training.identity import DIGESTS
 from distsgda.training.pacing import Pacing, choose_pacing
 from distsgda.training.placement import Home
 from distsgda.training.pooling import pool_of
+from distsgda.training.probe import Probe
 from distsgda.training.process import return_freed_memory
 from distsgda.training.progress import first_progress
 from distsgda.training.recovery import Recovery
@@ -39,10 +38,15 @@ class Run:
     """Building it writes nothing, so a refusal leaves the folder as it was."""
 
     def __init__(
-        self, experiment: Experiment, identity: dict[str, Any], world: World, home: Home
+        self,
+        experiment: Experiment,
+        identity: dict[str, Any],
+        probe: Probe,
+        world: World,
+        home: Home,
     ) -> None:
         self.config, self.identity, self.world = experiment.config, identity, world
-        self.folder, self.recovery = home.folder, Recovery(world, home, identity)
+        self.folder, self.recovery = home.folder, Recovery(world, home, identity, probe)
         self.progress = first_progress(experiment, world, self.recovery.progress)
         self.first_round, self.startup_seconds = self.progress.round, 0.0
         torch.set_num_threads(self.progress.threads)
@@ -68,7 +72,7 @@ class Run:
         self.folder.write_table("neighbours.csv", header, self.census.neighbours())
         self.recorder = Recorder(self.folder.path, self.progress.columns, self.config.rounds)
         if checkpoint:
-            self.recorder.restore(checkpoint.path)
+            self.recorder.restore(checkpoint.path, self.config.rounds)
         else:
             settings = {**self.identity, "rounds": self.config.rounds}
             self.recorder.start(
@@ -87,15 +91,16 @@ class Run:
     def write_summary(self, status: str, **more: Any) -> None:
         with self.world.sharing_errors():
             if self.world.rank == 0:
-                self.folder.write_summary(summary_of(self, status) | more)
+                self.folder.write_summary(self._summary(status) | more)
+
+    def _summary(self, status: str) -> dict[str, Any]:
+        return summary_of(self, status) | {"probe": self.recovery.probe}
 
     def _mark_folder(self) -> None:
         """The summary comes first, since it tells a later attempt whose folder this is."""
         mirror = {"round": 0, "mirror": True} if self.world.rank > 0 else {}
-        self.folder.write_summary(summary_of(self, "running") | mirror)
+        self.folder.write_summary(self._summary("running") | mirror)
         self.folder.write_config(replace(self.config, out=None))
-        with writing(self.folder.path):
-            (self.folder.path / MODEL).unlink(missing_ok=True)  # That of fewer rounds.
 
     def _build_training(self) -> None:
         experiment, progress, world = self.experiment, self.progress, self.world
