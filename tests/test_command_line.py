@@ -99,7 +99,7 @@ def test_under_torchrun_a_mistake_is_told_once(arguments, message):
         ("compression.fraction=0.5", "belongs to compression=topk"),
         ("algorithm.beta1=0.9", "belongs to algorithm=adam"),
         ("rounds=0", "at least 1"),
-        ("batch_size=all", "1 or more, or full"),
+        ("batch_size=all", "1 to 100,000,000, or full"),
         ("shadow=maybe", "one of auto, group, inline, off"),
         ("data=cifar", "digits, file, mnist, w5a"),
         ("data.rot=here", "Did you mean data.root"),

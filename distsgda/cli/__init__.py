@@ -4,7 +4,9 @@ import os
 import sys
 from importlib import import_module
 from importlib.metadata import version
+from itertools import accumulate
 
+from distsgda.cli.environment import variable
 from distsgda.cli.exiting import exit_with
 from distsgda.errors import DistsgdaError, InputError, Interrupted
 
@@ -22,19 +24,27 @@ usage: distsgda COMMAND [key=value ...]
 {commands}
 
 `distsgda COMMAND --help` says more."""
+MOST_BRACKETS = 32
+"""The depth of a value on the command line, which Hydra parses by recursion."""
 
 
 def main() -> None:
+    """Run the command in `sys.argv`, and leave the process's variables and arguments unchanged."""
+    command, *arguments = sys.argv[1:] or ["--help"]
     # Idle OpenMP threads spin for milliseconds by default. If another program wants their core,
     # that slows a run of small steps a hundredfold. Read when torch loads, so it is set first.
-    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
-    command, *arguments = sys.argv[1:] or ["--help"]
+    with variable("GOMP_SPINCOUNT", os.environ.get("GOMP_SPINCOUNT", "3000")):
+        _run(command, arguments)
+
+
+def _run(command: str, arguments: list[str]) -> None:
     try:
         if command in ("--help", "-h"):
             print(USAGE.format(commands="\n".join(f"  {c:<8}{job}" for c, job in COMMANDS.items())))
         elif command == "--version":
             print(version("distsgda"))
         elif command in COMMANDS:
+            _check_depth(arguments)
             import_module(f"distsgda.cli.{command}").main(arguments)
         else:
             raise InputError(f"There is no command {command}: use one of {', '.join(COMMANDS)}.")
@@ -44,3 +54,11 @@ def main() -> None:
         os._exit(1)
     except KeyboardInterrupt:
         exit_with(Interrupted("Stopped before training began."))
+
+
+def _check_depth(arguments: list[str]) -> None:
+    for text in arguments:
+        if max(accumulate((c in "[{(") - (c in "]})") for c in text), default=0) > MOST_BRACKETS:
+            raise InputError(
+                f"{text[:40]}… is nested too deeply: use at most {MOST_BRACKETS} levels."
+            )

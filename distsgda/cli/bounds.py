@@ -12,6 +12,7 @@ from rich.table import Table
 
 from distsgda import theory
 from distsgda.config import Config, compose
+from distsgda.config.isolation import restoring_import_path
 from distsgda.config.schema import ReplicatesConfig
 from distsgda.errors import InputError
 from distsgda.theory import Bound, Constants, Plan
@@ -38,6 +39,7 @@ MOST_STEPS, MOST_STEPS_FOR_ADVICE = 10**7, 10**6
 _BARE = (*inspect.signature(Constants).parameters, "lambda")
 
 
+@restoring_import_path()
 def main(arguments: list[str]) -> None:
     if {"--help", "-h"} & set(arguments):
         print(HELP)

@@ -66,9 +66,12 @@ def _parsed(text: str) -> tuple[str, list[Any], bool]:
     from hydra.core.override_parser.overrides_parser import OverridesParser
     from hydra.errors import HydraException
 
+    from distsgda.config.limits import MOST_SETTINGS, count_values
+
     try:
         [override] = OverridesParser.create().parse_overrides([text])
         if override.is_sweep_override():
+            count_values(override, MOST_SETTINGS)
             return override.key_or_group, [_plain(v) for v in override.sweep_iterator()], True
     except HydraException as error:
         raise InputError(

@@ -1,20 +1,44 @@
 """`distsgda train`: a Hydra application."""
 
 import argparse
+import logging
 import os
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import hydra
-from omegaconf import DictConfig
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra._internal.sources_registry import SourcesRegistry
+from hydra.core.plugins import Plugins
+from hydra.plugins.config_source import ConfigResult
+from omegaconf import DictConfig, OmegaConf
 
+from distsgda.cli.environment import variable
 from distsgda.cli.exiting import exit_with
 from distsgda.config.composition import CONFIG_MODULE, checked, explained
+from distsgda.config.isolation import own_hydra, restoring_import_path
+from distsgda.config.limits import check_multirun, check_yaml
 from distsgda.errors import DistsgdaError, DivergedError, InputError
 
 
+class CheckedFiles(FileConfigSource):
+    """Hydra's reader of users' YAML files, with the limits on their size checked first."""
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        """The content of one file."""
+        check_yaml(Path(self.path, self._normalize_file_name(config_path)))
+        loaded = super().load_config(config_path)
+        if isinstance(loaded.config, DictConfig):
+            sweep = OmegaConf.select(loaded.config, "hydra.sweeper.params") or {}
+            check_multirun(f"{key}={values}" for key, values in sweep.items())
+        return loaded
+
+
 def main(arguments: list[str]) -> None:
+    """Train the settings that these overrides and flags of Hydra's give."""
     sweeps = bool({"--multirun", "-m"} & set(arguments))
     if sweeps and "RANK" in os.environ:
         raise InputError(
@@ -24,9 +48,9 @@ def main(arguments: list[str]) -> None:
     if sweeps and any(re.fullmatch(r"out=[^,$]*", argument) for argument in arguments):
         raise InputError("Each run of a sweep needs its own folder: leave out= unset.")
     _refuse_hidden_config(arguments)
+    check_multirun(argument for argument in arguments if "," in argument or "(" in argument)
     diverged = []
 
-    @hydra.main(f"pkg://{CONFIG_MODULE}", "config", version_base="1.3")
     def train(settings: DictConfig) -> None:
         try:
             _train(settings)
@@ -36,12 +60,26 @@ def main(arguments: list[str]) -> None:
             print(f"distsgda: {error}", file=sys.stderr)
             diverged.append(error)
 
-    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises errors, and does not print them.
-    sys.argv[:] = ["distsgda train", *arguments]
-    with explained():
-        train()
+    with _as_hydra_application(arguments), restoring_import_path(), explained():
+        hydra.main(f"pkg://{CONFIG_MODULE}", "config", version_base="1.3")(train)()
     if diverged:
         sys.exit(DivergedError.exit_code)
+
+
+@contextmanager
+def _as_hydra_application(arguments: list[str]) -> Iterator[None]:
+    """The process-wide state that `hydra.main` reads and sets, given back afterwards."""
+    Plugins.instance()  # Its first call registers the readers.
+    readers, root = SourcesRegistry.instance().types, logging.getLogger()
+    before = readers["file"], sys.argv, root.handlers[:], root.level
+    readers["file"], sys.argv = CheckedFiles, ["distsgda train", *arguments]
+    try:
+        # With this variable Hydra raises errors, and does not print them.
+        with own_hydra(), variable("HYDRA_FULL_ERROR", "1"):
+            yield
+    finally:
+        readers["file"], sys.argv, root.handlers[:], level = before
+        root.setLevel(level)
 
 
 def _refuse_hidden_config(arguments: list[str]) -> None:

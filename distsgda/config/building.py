@@ -3,10 +3,8 @@
 import dataclasses
 import inspect
 import pkgutil
-import sys
 import traceback
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 from hydra.errors import InstantiationException
@@ -14,6 +12,8 @@ from hydra.utils import instantiate
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from distsgda.config.isolation import import_from_current_folder
+from distsgda.config.values import escaped
 from distsgda.errors import InputError
 
 _CHECKED_TYPES = (int, float, bool, str, int | None, float | None, str | None)
@@ -71,7 +71,7 @@ def builder_for(
 
 def _instantiated(section: dict[str, Any]) -> Any:
     try:
-        return instantiate(section, _convert_="all")
+        return instantiate(escaped(section), _convert_="all")
     except InstantiationException as error:
         # The user's own exception, which would otherwise be reported as a faulty setting.
         raise error.__cause__ or error from None
@@ -79,8 +79,7 @@ def _instantiated(section: dict[str, Any]) -> Any:
 
 def _imported(group: str, target: str) -> Callable[..., Any]:
     # `python -m distsgda` sees the modules in the current folder, and so should `distsgda`.
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
+    import_from_current_folder()
     try:
         function = pkgutil.resolve_name(":".join(str(target).rsplit(".", 1)))
     except (ImportError, AttributeError, ValueError) as error:
@@ -99,7 +98,7 @@ def _imported(group: str, target: str) -> Callable[..., Any]:
 def _converted(key: str, value: Any, annotation: Any) -> Any:
     schema = dataclasses.make_dataclass("Option", [("value", annotation)])
     try:
-        return OmegaConf.structured(schema(value)).value
+        return OmegaConf.structured(schema(escaped(value))).value
     except OmegaConfBaseException as error:
         wanted = getattr(annotation, "__name__", str(annotation).replace("| None", "or null"))
         raise InputError(f"{key}={value} is not allowed: its type is {wanted}.") from error

@@ -7,19 +7,24 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib.resources import files
-from os import PathLike, fspath
 from typing import Any
 
 import hydra
 from hydra.core.config_store import ConfigStore
-from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+from omegaconf.errors import (
+    InterpolationResolutionError,
+    MissingMandatoryValue,
+    OmegaConfBaseException,
+)
 
 from distsgda.config.data import FROM_PYTHON
 from distsgda.config.fields import check_fields
-from distsgda.config.schema import Config
+from distsgda.config.isolation import own_hydra
+from distsgda.config.limits import MOST_DEPTH, check_interpolations
+from distsgda.config.schema import MOST_REPLICATES, Config
+from distsgda.config.values import escaped, plain, with_text_escaped
 from distsgda.errors import InputError
 
 CONFIG_MODULE = "distsgda.conf"
@@ -30,7 +35,7 @@ ConfigStore.instance().store("distsgda_schema", Config)
 
 def compose(overrides: Sequence[str]) -> Config:
     """The settings that these command-line overrides give."""
-    with explained():
+    with own_hydra(), explained():
         return checked(_composed(tuple(overrides)))
 
 
@@ -40,25 +45,35 @@ def from_keywords(settings: Mapping[str, Any]) -> Config:
     names = {group: flat.pop(group, flat.pop(f"{group}.name", None)) for group in GROUPS}
     if names["data"] == FROM_PYTHON:  # As stored settings have it; it is no option of the group.
         flat["data.name"] = names.pop("data")
-    with explained():
+    with own_hydra(), explained():
         chosen = tuple(f"{group}={name}" for group, name in names.items() if name is not None)
         config = copy.deepcopy(_composed(chosen))
         for key, value in flat.items():
             # A user's own problem or rule has whatever options its builder takes.
             is_open = names.get(key.partition(".")[0]) == "custom"
-            OmegaConf.update(config, key, _plain(value), force_add=is_open)
+            OmegaConf.update(config, key, with_text_escaped(plain(value, key)), force_add=is_open)
         return checked(config)
 
 
 def checked(composed: DictConfig) -> Config:
+    """The composed settings with their interpolations resolved, if the schema allows them."""
+    given = OmegaConf.to_container(composed)
+    check_interpolations(given)
+    if (with_text := with_text_escaped(given)) != given:
+        composed = OmegaConf.create(with_text)
     # As plain values, or a key that `+key=value` added would pass for part of the schema.
-    values = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+    values = escaped(OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
     config = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), values))
     assert isinstance(config, Config)
     for key in ("shadow", "risks"):
         if getattr(config, key) == "False":  # YAML reads a bare `off` as false.
             setattr(config, key, "off")
     check_fields(config)
+    if config.replicates.count > MOST_REPLICATES:
+        raise InputError(
+            f"replicates.datasets × replicates.seeds is {config.replicates.count:,}: "
+            f"use at most {MOST_REPLICATES:,} replicates."
+        )
     _check_options(config)
     return config
 
@@ -74,6 +89,8 @@ def _check_options(config: Config) -> None:
 
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Nested settings as pairs of a dotted key and a value."""
+    if prefix.count(".") > MOST_DEPTH:
+        raise InputError(f"{prefix[:40]}… is nested too deeply: use at most {MOST_DEPTH} levels.")
     for key, value in settings.items():
         if isinstance(value, Mapping):
             yield from flatten(value, f"{prefix}{key}.")
@@ -108,6 +125,8 @@ def _explain(error: BaseException) -> str:
     key = getattr(error, "full_key", None)
     if isinstance(error, MissingMandatoryValue):
         return f"{key} has no value: set it with {key}=…"
+    if key and isinstance(error, InterpolationResolutionError):
+        return f"{key} cannot be resolved. {first_line}. For the text ${{, write \\${{."
     if key and isinstance(error, KeyError | AttributeError):
         return _unknown(str(key))
     if key:
@@ -147,19 +166,7 @@ def _unknown(key: str) -> str:
     return f"There is no setting {key}. {hint}"
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, PathLike):
-        return fspath(value)
-    return value.tolist() if hasattr(value, "tolist") else value  # NumPy's numbers.
-
-
 @functools.lru_cache(maxsize=64)
 def _composed(overrides: tuple[str, ...]) -> DictConfig:
-    shared = GlobalHydra.instance()
-    outer = shared.hydra  # The caller may be a Hydra application itself.
-    shared.clear()
-    try:
-        with hydra.initialize_config_module(CONFIG_MODULE, version_base="1.3"):
-            return hydra.compose("config", list(overrides))
-    finally:
-        GlobalHydra.instance().hydra = outer
+    with own_hydra(), hydra.initialize_config_module(CONFIG_MODULE, version_base="1.3"):
+        return hydra.compose("config", list(overrides))

@@ -22,6 +22,11 @@ def at_least(minimum: float, default: float | None) -> Any:
     return allowed(default, lambda value: minimum <= value < math.inf, f"at least {minimum}")
 
 
+def up_to(most: int, default: int | None) -> Any:
+    """A field for a size, which runs from 1 to its limit."""
+    return allowed(default, lambda value: 1 <= value <= most, f"at least 1 and at most {most:,}")
+
+
 def positive(default: float | None) -> Any:
     return allowed(default, lambda value: 0 < value < math.inf, "a positive number")
 

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from distsgda.config.fields import at_least
+from distsgda.config.fields import up_to
 
 
 @dataclass
 class SolverConfig:
-    steps: int = at_least(1, default=200)
+    steps: int = up_to(10**9, default=200)

@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from distsgda.config.data import DataConfig
-from distsgda.config.fields import allowed, at_least, one_of, positive, share
+from distsgda.config.fields import allowed, at_least, one_of, positive, share, up_to
 from distsgda.config.risks import SolverConfig
-from distsgda.config.topology import TopologyConfig
+from distsgda.config.topology import MOST_WORKERS, TopologyConfig
+
+MOST_REPLICATES, MOST_ROUNDS, MOST_BATCH = 10**6, 10**12, 10**8
 
 
 @dataclass
@@ -30,8 +32,8 @@ class CompressionConfig:
 class ReplicatesConfig:
     """Replicate r uses data construction r // seeds."""
 
-    datasets: int = at_least(1, default=1)
-    seeds: int = at_least(1, default=1)
+    datasets: int = up_to(MOST_REPLICATES, default=1)
+    seeds: int = up_to(MOST_REPLICATES, default=1)
 
     @property
     def count(self) -> int:
@@ -48,14 +50,14 @@ class Config:
     schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
     compression: CompressionConfig = field(default_factory=CompressionConfig)
 
-    workers: int | None = at_least(1, default=None)
-    samples_per_worker: int | None = at_least(1, default=None)
-    rounds: int = at_least(1, default=100)
-    local_steps: int = at_least(1, default=10)
+    workers: int | None = up_to(MOST_WORKERS, default=None)
+    samples_per_worker: int | None = up_to(10**9, default=None)
+    rounds: int = up_to(MOST_ROUNDS, default=100)
+    local_steps: int = up_to(10**8, default=10)
     batch_size: int | str = allowed(
         16,
-        lambda size: size == "full" or (isinstance(size, int) and size > 0),
-        "1 or more, or full",
+        lambda size: size == "full" or (isinstance(size, int) and 0 < size <= MOST_BATCH),
+        f"1 to {MOST_BATCH:,}, or full",
     )
     lr: float | None = at_least(0, default=0.01)
     """None leaves it to a built-in problem, which chooses it from the data."""
@@ -70,7 +72,7 @@ class Config:
     average: bool | None = None
     risks: str = one_of("auto", "estimate", "off")
     solver: SolverConfig = field(default_factory=SolverConfig)
-    eval_every: int | None = at_least(1, default=None)
+    eval_every: int | None = up_to(MOST_ROUNDS, default=None)
 
     shadow: str = one_of("auto", "group", "inline", "off")
     allreduce: str = one_of("auto", "native")
@@ -79,11 +81,13 @@ class Config:
         "cpu", lambda name: bool(re.fullmatch(r"cpu|cuda(:\d+)?", name)), "cpu, cuda or cuda:N"
     )
     engine: str = one_of("auto", "vectorised", "compiled", "inplace", "loop")
-    threads: int | None = at_least(1, default=None)
+    threads: int | None = up_to(1024, default=None)
     memory_gb: float | None = positive(None)
-    timeout: float = positive(300.0)
+    timeout: float = allowed(
+        300.0, lambda seconds: 0 < seconds <= 1e9, "a positive number up to 1e9"
+    )
     checkpoints: bool = True
-    checkpoint_every: int | None = at_least(1, default=None)
+    checkpoint_every: int | None = up_to(MOST_ROUNDS, default=None)
     checkpoint_seconds: float = positive(120.0)
     out: str | None = None
 

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
-from distsgda.config.fields import at_least, one_of
+from distsgda.config.fields import one_of, up_to
+
+MOST_WORKERS = 2**20
 
 
 @dataclass
@@ -22,5 +24,5 @@ class TopologyConfig:
     )
     path: str | None = None
     """For `file`: a mixing matrix or an edge list."""
-    degree: int | None = at_least(1, default=None)
+    degree: int | None = up_to(MOST_WORKERS, default=None)
     """For `random_regular`: links a worker. Unset, it is 4, or all the others if they are fewer."""

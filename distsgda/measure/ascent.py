@@ -15,9 +15,13 @@ from torch import Tensor
 
 Oracle = Callable[[Tensor], tuple[float, Tensor]]
 """The value at a point, and the direction in which to move."""
+Slope = Callable[[Tensor], tuple[Tensor, float]]
+"""The gradient at a point, and a bound on the norm of its rounding error."""
 
 _ESCAPE = 1e12
 """A value that has grown by this factor is taken to have no limit."""
+_DISTANCES = [8.0**power for power in range(17)]
+"""At which a ray is probed, in units of 1 + ‖start‖. The last lies beyond any radius."""
 
 
 class Solution(NamedTuple):
@@ -56,6 +60,28 @@ class Search:
             if value >= best.value - 8 * torch.finfo(point.dtype).eps * abs(value):
                 best = Solution(point, value, self._residual(point, gradient))
         return best._replace(value=math.inf, residual=0.0) if best.value > escape else best
+
+    def limit_along_gradient(self, slope: Slope, start: Tensor) -> float | None:
+        """Infinity if the value rises without end along its first gradient, and None if not.
+
+        Far out, rounding hides the value of a difference of losses, so `maximum` would stall.
+        This asks only that the slope never falls by more than rounding explains. It gives NaN if
+        rounding hides the slope too close to the start to tell.
+        """
+        first, error = slope(start)
+        if not _norm(first) > error:
+            return None
+        unit, seen = first * ((1 + _norm(start)) / _norm(first)), 0.0
+        for distance in _DISTANCES:
+            move = self.project(start + distance * unit) - start
+            if not _norm(move) > distance / 100:  # The domain ends here.
+                return None
+            gradient, error = slope(start + move)
+            initial, rise = (float(each @ (move / _norm(move))) for each in (first, gradient))
+            if not (math.isfinite(error) and rise >= initial / 2 - error):
+                return None
+            seen = distance if rise > error else seen
+        return math.inf if seen >= _DISTANCES[1] else math.nan
 
     def saddle(self, oracle: Oracle, start: Tensor) -> Solution:
         """Extragradient steps, at a rate that follows the smoothness seen along them."""

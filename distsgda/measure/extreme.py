@@ -6,6 +6,7 @@ turns choosing each worker's best pair for a direction and taking the sum as the
 It looks at the start point only, and never at the run's sampling, so the bounds still cover it.
 """
 
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -20,7 +21,7 @@ from distsgda.problems.game import Game
 from distsgda.randomness import Stream
 from distsgda.seeding import seed_globals
 
-_PLACES, _PASSES = 64, 4
+_PLACES, _PASSES, _COMPANIONS = 64, 4, 7
 
 
 def some_places(shards: Shards, count: int) -> tuple[Indices, Indices]:
@@ -35,15 +36,33 @@ def common_noise(game: Game, seed: int, rows: int) -> list[Tensor]:
     return [noise.draw(keys, game.dtype).to(game.device)] if noise else []
 
 
+def companions(shards: Shards, game: Game, seed: int) -> Indices:
+    """The rows that join each row that a search tries, as [workers, datasets, count].
+
+    There are none unless the loss needs a batch, as batch normalisation without running
+    statistics does. They are then the rows that follow the replaced one in the worker's shard.
+    """
+    seed_globals(seed)
+    row = shards.table.take(torch.tensor(shards.rows[0, 0, :1]))
+    arguments = *game.unpack(game.start_model()), row, *common_noise(game, seed, 1)
+    try:
+        with game.evaluating(), warnings.catch_warnings(action="ignore"):
+            takes_one_row = bool(game.call(game.problem.loss, *arguments).isfinite().all())
+    except (ValueError, IndexError, ZeroDivisionError):
+        takes_one_row = False
+    return some_places(shards, 1 if takes_one_row else 1 + _COMPANIONS)[1][..., 1:]
+
+
 def extreme_shards(
     shards: Shards, game: Game, total: Callable[[Tensor], Tensor], seed: int
 ) -> Shards:
     """All the processes of a side call this together."""
-    probe = _Probe(game, shards, seed)
+    others = companions(shards, game, seed)
     places, rows = some_places(shards, _PLACES)
     position, replacement = shards.position.copy(), shards.replacement.copy()
     workers = np.arange(len(rows))
     for dataset in range(rows.shape[1]):
+        probe = _Probe(game, shards, others[:, dataset], seed)
         own, spares = rows[:, dataset], shards.spares[:, dataset]
         old = new = np.zeros_like(workers)
         for _ in range(_PASSES):
@@ -58,11 +77,11 @@ def extreme_shards(
 
 
 class _Probe:
-    """The loss of single rows near the start point."""
+    """The loss of single rows near the start point. Rows come by worker, along the first axis."""
 
-    def __init__(self, game: Game, shards: Shards, seed: int) -> None:
-        self.game, self.table = game, shards.table
-        self.seed, self.noise = seed, common_noise(game, seed, rows=1)
+    def __init__(self, game: Game, shards: Shards, others: Indices, seed: int) -> None:
+        self.game, self.table, self.others = game, shards.table, others
+        self.seed, self.noise = seed, common_noise(game, seed, rows=1 + others.shape[1])
 
     def gradient(self, rows: Indices) -> Tensor:
         """The sum over the rows. The sign by which H differs from it changes no length."""
@@ -76,20 +95,25 @@ class _Probe:
         start = self.game.start
         length = torch.finfo(start.dtype).eps ** (1 / 3) * (1 + start.norm())
         move = length * torch.nn.functional.normalize(direction, dim=0)
-        ahead, behind = (self._losses(start + sign * move, rows.ravel()) for sign in (1, -1))
+        ahead, behind = (self._losses(start + sign * move, rows) for sign in (1, -1))
         return (ahead - behind).reshape(rows.shape).numpy(force=True)
 
     def _losses(self, point: Tensor, rows: Indices) -> Tensor:
         game = self.game
         z, buffers = game.unpack(torch.cat([point, game.start_buffers]))
+        buffers = {name: buffer.detach() for name, buffer in buffers.items()}
 
         def loss(batch: Any) -> Tensor:
             seed_globals(self.seed)
             noise = (part.clone() for part in self.noise)
             return game.call(game.problem.loss, z, dict(buffers), batch, *noise).sum()
 
-        index = torch.as_tensor(rows[:, None], device=game.device)
+        others = self.others.repeat(rows.size // len(rows), axis=0)
+        index = torch.as_tensor(np.hstack([rows.reshape(-1, 1), others]), device=game.device)
         try:
             return torch.vmap(loss, randomness="same")(self.table.take(index))
-        except RuntimeError:  # The loss branches on its data, or changes a tensor in place.
+        except RuntimeError as error:
+            if isinstance(error, torch.OutOfMemoryError) or "allocate memory" in str(error):
+                raise
+            # The loss branches on its data, or changes a tensor in place.
             return torch.stack([loss(self.table.take(row)) for row in index])

@@ -22,6 +22,8 @@ Batches = Callable[[], Iterable[tuple[tuple[Any, ...], float]]]
 """Gives, for each batch, the loss's arguments after x and y, and its weight."""
 SIGNS = {"x": -1.0, "y": 1.0}
 _FOLLOWING_STEPS = 10
+_ROUNDINGS = 4
+"""A gradient's relative error, in units of the dtype's precision."""
 
 
 class Term(NamedTuple):
@@ -45,7 +47,9 @@ class Solver:
 
     def loss(self, model: Tensor, arguments: tuple[Any, ...]) -> Tensor:
         seed_globals(self.seed)  # A search needs the same function at every call.
-        return self.game.call(self.game.problem.loss, *self.game.unpack(model), *arguments)
+        z, buffers = self.game.unpack(model)
+        fixed = {name: buffer.detach() for name, buffer in buffers.items()}
+        return self.game.call(self.game.problem.loss, z, fixed, *arguments)
 
     def moved(self, model: Tensor, columns: slice, point: Tensor) -> Tensor:
         return torch.cat([model[: columns.start], point, model[columns.stop :]])
@@ -62,7 +66,17 @@ class Solver:
             value, gradient = self._slope(terms, columns, point)
             return sign * value, sign * gradient
 
-        found = self._search(columns, steps).maximum(oracle, terms[0].model[columns].clone())
+        def slope(point: Tensor) -> tuple[Tensor, float]:
+            total, size = torch.zeros_like(point, dtype=torch.float64), 0.0
+            for term in terms:
+                part = self._slope([term], columns, point)[1].double()
+                total, size = total + part, size + float(part.norm())
+            return sign * total.to(point.dtype), _ROUNDINGS * torch.finfo(point.dtype).eps * size
+
+        search, start = self._search(columns, steps), terms[0].model[columns].clone()
+        if steps is None and (limit := search.limit_along_gradient(slope, start)) is not None:
+            return Solution(start, sign * limit, 0.0)
+        found = search.maximum(oracle, start)
         return found._replace(value=sign * found.value)
 
     def least_primal_risk(self, batches: Batches) -> Solution:
@@ -82,7 +96,7 @@ class Solver:
         saddle = self._search(columns).saddle(oracle, start[columns])
         model = self.moved(start, columns, saddle.point)
         found = self._primal_risk(model, batches, saddle.residual)
-        if math.isinf(found.value):
+        if not math.isfinite(found.value):
             return found
         return min(found, self._descend(model, batches), key=lambda solution: solution.value)
 
@@ -185,6 +199,6 @@ class SolvedObjective:
         for player, sign in SIGNS.items():
             point, value, left = self.solver.respond(members, player)
             values = [sign * self.solver.value([term], player, point) for term in terms]
-            gaps += math.inf if math.isinf(value) else np.array(values)
+            gaps += np.array(values) if math.isfinite(value) else abs(value)
             residual = max(residual, left)
         return gaps, residual

@@ -2,6 +2,7 @@
 
 The supremum over one test sample a worker runs over some rows of its shard, among them the two
 in which S and S′ differ. The search alternates between those rows and the responses x′ and y′.
+For a loss that needs a batch, the test sample is that row together with its `companions`.
 """
 
 import math
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor
 
 from distsgda.data.shards import Indices, Shards
-from distsgda.measure.extreme import common_noise, some_places
+from distsgda.measure.extreme import common_noise, companions, some_places
 from distsgda.measure.risks import halves
 from distsgda.measure.solver import SIGNS, Solver, Term
 from distsgda.problems.exact import Floats
@@ -32,6 +33,9 @@ class WeakSearch:
         """From [datasets, seeds, columns]: loss differences for each pool, and the residual."""
         shards, pools = self.shards, halves(models.shape[1])
         candidates = np.dstack([shards.replacement, some_places(shards, _ROWS)[1]])
+        others = companions(shards, self.solver.game, self.solver.seed)[:, :, None]
+        # As [workers, datasets, candidates, rows of one test sample].
+        candidates = np.concatenate([candidates[..., None], others.repeat(1 + _ROWS, 2)], -1)
         differences, residuals = np.empty((len(pools), *models.shape[:2])), []
         for index, dataset in np.ndindex(len(pools), len(models)):
             pairs = list(zip(models[dataset], twins[dataset], strict=True))
@@ -50,8 +54,8 @@ class WeakSearch:
             terms = [term for member in members for term in self._terms(rows, *member)]
             responses = {player: solver.respond(terms, player) for player in SIGNS}
             points = {player: response.point for player, response in responses.items()}
-            if any(math.isinf(response.value) for response in responses.values()):
-                return np.full(len(pairs), np.inf), 0.0
+            if limits := [abs(r.value) for r in responses.values() if not math.isfinite(r.value)]:
+                return np.full(len(pairs), np.fmax.reduce(limits)), 0.0
             if remaining:
                 scores = [[self._score(row, members, points) for row in own] for own in candidates]
                 rows = candidates[np.arange(len(rows)), np.argmax(scores, 1)]
@@ -67,15 +71,20 @@ class WeakSearch:
 
     def _terms(self, rows: Indices, model: Tensor, twin: Tensor, weight: float) -> list[Term]:
         def batches() -> Iterator[tuple[tuple[Any, ...], float]]:
-            yield self._arguments(rows), len(rows) / self.workers
+            # Single rows share one batch. A loss that needs a batch gets one for each worker.
+            for batch in rows.T if rows.shape[1] == 1 else rows:
+                yield self._arguments(batch), len(batch) / rows.shape[1] / self.workers
 
         return [Term(model, batches, float(weight)), Term(twin, batches, -float(weight))]
 
     def _score(
-        self, row: int, members: Sequence[tuple[Tensor, Tensor, float]], points: dict[str, Tensor]
+        self,
+        row: Indices,
+        members: Sequence[tuple[Tensor, Tensor, float]],
+        points: dict[str, Tensor],
     ) -> float:
-        """The pool's loss difference on one of this process's rows."""
-        solver, arguments = self.solver, self._arguments(np.array([row]))
+        """The pool's loss difference on one of this process's test samples."""
+        solver, arguments = self.solver, self._arguments(row)
 
         def gap(model: Tensor) -> Tensor:
             moved = {p: solver.moved(model, solver.columns[p], points[p]) for p in SIGNS}

@@ -3,8 +3,10 @@
 import math
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from numbers import Integral
 
 import numpy as np
+import psutil
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import logsigmoid
@@ -15,8 +17,12 @@ from distsgda.data.rows import Batch
 from distsgda.errors import InputError
 from distsgda.problems.noise import Normal
 from distsgda.problems.problem import Problem
+from distsgda.problems.quadratic_game import require
 
 GRID_SIZE = 64
+MOST_LAYERS, MOST_UNITS = 1000, 10**7
+BYTES_PER_PARAMETER = 24
+"""The least that a run takes, with one worker and no shadow: six copies in float32."""
 
 
 def gan(
@@ -53,10 +59,27 @@ def networks(data: DataFacts, latent: int, widths: Sequence[int]) -> tuple[nn.Mo
     pixels = math.prod(data.image_shape) if data.image_shape else data.features
     if pixels is None or data.sparse:
         raise InputError("A GAN needs dense rows of numbers: use data=digits or data=mnist.")
-    if min(latent, *widths, 1) < 1:
-        raise InputError("problem.latent and every entry of problem.widths must be at least 1.")
+    _check_size(latent, widths, pixels)
     generator = _layers(latent, *widths, pixels).append(nn.Tanh())
     return generator, _layers(pixels, *reversed(widths), 1)
+
+
+def _check_size(latent: int, widths: Sequence[int], pixels: int) -> None:
+    """Before any layer is allocated."""
+    units = f"1 to {MOST_UNITS:,}"
+    require("latent", latent, 1 <= latent <= MOST_UNITS, units)
+    is_list = isinstance(widths, Sequence) and len(widths) <= MOST_LAYERS
+    if not is_list or not all(isinstance(w, Integral) and 1 <= w <= MOST_UNITS for w in widths):
+        raise InputError(
+            f"problem.widths must be a list of at most {MOST_LAYERS:,} whole numbers from {units}."
+        )
+    layers = (*pairwise((latent, *widths, pixels)), *pairwise((pixels, *reversed(widths), 1)))
+    size = sum((int(inputs) + 1) * int(outputs) for inputs, outputs in layers)
+    if size > (most := psutil.virtual_memory().total // BYTES_PER_PARAMETER):
+        raise InputError(
+            f"The networks have {size:,} parameters, and this host's memory holds at most "
+            f"{most:,} in training: lower problem.widths or problem.latent."
+        )
 
 
 def images_of(batch: Batch) -> Tensor:

@@ -19,6 +19,8 @@ from distsgda.problems.exact import Floats
 
 LARGEST = 1e12
 """Keeps the constants, which multiply several options, far from overflow."""
+MOST_ENTRIES = 5 * 10**7
+"""Of workers × dim, since every process holds each worker's mean."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +41,10 @@ class QuadraticGame:
 
     def __post_init__(self) -> None:
         require("dim", self.dim, 1 <= self.dim <= 10_000, "1 to 10,000")
+        most = MOST_ENTRIES // self.workers
+        require(
+            "dim", self.dim, self.dim <= most, f"at most {most:,} with {self.workers:,} workers"
+        )
         for name in ("mu", "coupling", "offset"):
             value = getattr(self, name)
             require(name, value, abs(value) <= LARGEST, "a number from -1e12 to 1e12")

@@ -9,6 +9,7 @@ from typing import Any
 from distsgda.comm.world import World
 from distsgda.config import Config, from_keywords
 from distsgda.config.data import listed
+from distsgda.config.isolation import restoring_import_path
 from distsgda.errors import InputError
 from distsgda.problems.problem import Problem
 from distsgda.runs.folder import RunFolder
@@ -16,6 +17,7 @@ from distsgda.studies.display import StudyDisplay
 from distsgda.studies.expansion import Expansion
 from distsgda.studies.hosting import count_processes, memory_share, share_start, study_folder
 from distsgda.studies.manifest import setting_folder
+from distsgda.studies.metrics import require_metrics
 from distsgda.studies.outcome import Study
 from distsgda.studies.plan import Plan, make_plan
 from distsgda.studies.pool import Children, Pool, ThisProcess
@@ -64,10 +66,10 @@ def study(
     options = {"design": design, "metrics": listed(metrics), "tune": tune, "minimise": minimise}
     plan = make_plan(source, settings, vary or {}, {k: v for k, v in options.items() if v})
     common = _common_settings(plan)
-    with closing(World(common.timeout)) as world, ExitStack() as cleanup:
+    with restoring_import_path(), closing(World(common.timeout)) as world, ExitStack() as cleanup:
         display = StudyDisplay(shown=progress and world.rank == 0)
         with world.sharing_errors():
-            folder = _train(plan, common, jobs, out, world, display, cleanup)
+            folder = _train(plan, common, listed(metrics), jobs, out, world, display, cleanup)
         # The other ranks do not wait for the report, which may take longer than their timeout.
         result = Study(folder)
         if world.rank == 0:
@@ -89,6 +91,7 @@ def _common_settings(plan: Plan) -> Config:
 def _train(
     plan: Plan,
     common: Config,
+    metrics: list[str],
     jobs: int | None,
     out: str | PathLike[str] | None,
     world: World,
@@ -96,7 +99,7 @@ def _train(
     cleanup: ExitStack,
 ) -> Path:
     threads, on_cpu = common.threads or 1, common.device == "cpu"
-    processes = min(count_processes(jobs, threads, on_cpu, world), plan.count)
+    processes = count_processes(jobs, plan.count, threads, on_cpu, world)
     neighbours = max(processes, 1) * len(world.local_ranks)
     share_start(plan, world)
     pool: Pool = Children(processes, threads) if processes else ThisProcess()
@@ -104,6 +107,7 @@ def _train(
         display.text.plan({"study": plan.title})
         limit = {"memory_gb": memory_share(neighbours)} if on_cpu and neighbours > 1 else {}
         expansion = Expansion(plan, lambda settings: check_setting(limit | settings))
+        require_metrics(expansion, metrics)
         folder = cleanup.enter_context(study_folder(plan, expansion, out, world))
         left = _left_to_train(expansion, folder, world)
         display.begin(len(expansion.settings), len(left), sum(world.gather(pool.size)), folder)

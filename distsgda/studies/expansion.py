@@ -5,13 +5,17 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from distsgda.config.data import FROM_PYTHON
 from distsgda.errors import InputError
 from distsgda.studies.manifest import Manifest, Section, Sweep
 from distsgda.studies.plan import Factor, Part, Plan, Settings, label_of
 from distsgda.studies.settings import BUDGETS, Setting, digest_of
 from distsgda.theory.advice import best_lr
 
-MOST_SETTINGS = 2000
+MOST_STEPS_FOR_ADVICE = 10**7
+"""The search for the advised rate goes through every step many times, before any training."""
+_OBJECTS = ("custom", FROM_PYTHON)
+"""The names that settings give to objects from Python, which only their labels tell apart."""
 Choice = tuple[tuple[Factor, str], ...]
 """A level for each of some factors."""
 
@@ -108,7 +112,7 @@ class Expansion:
         differing = [key for key in keys if len({repr(v.get(key)) for v in values.values()}) > 1]
         return {
             name: {key: each.get(key) for key in differing}
-            | {k: v for k, v in self._labels[name].items() if each.get(k, "custom") == "custom"}
+            | {k: v for k, v in self._labels[name].items() if each.get(k, "custom") in _OBJECTS}
             for name, each in values.items()
         }
 
@@ -123,11 +127,6 @@ def _require_comparable(plan: Plan) -> None:
             raise InputError("A study pairs replicates across settings, so they cannot be varied.")
         if "out" in part.varied or "out" in part.settings:
             raise InputError("A study's settings share one folder: give out= to the study itself.")
-    if plan.count > MOST_SETTINGS:
-        raise InputError(
-            f"The study has {plan.count:,} settings, and the limit is {MOST_SETTINGS:,}: "
-            "use fewer values, or design=one_at_a_time."
-        )
 
 
 def _advised_lr(setting: Setting) -> float | None:
@@ -136,5 +135,7 @@ def _advised_lr(setting: Setting) -> float | None:
     if coverage.unmet or coverage.unmet_for("average/risk/weak_pd/population"):
         return None
     if coverage.constants is None or coverage.constants.mu < 0:
+        return None
+    if coverage.plan.steps > MOST_STEPS_FOR_ADVICE:
         return None
     return best_lr(coverage.constants, coverage.plan).plan.lr

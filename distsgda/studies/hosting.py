@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -23,15 +24,22 @@ from distsgda.training.experiment import take_from_first_rank
 from distsgda.training.placement import RUNS, hosts_apart
 from distsgda.training.resources import usable_cores
 
+PROCESS_BYTES = 200e6
+"""The least that a child process takes, once it has imported torch."""
 
-def count_processes(jobs: int | None, threads: int, on_cpu: bool, world: World) -> int:
-    """How many settings this rank trains at once."""
+
+def count_processes(jobs: Any, settings: int, threads: int, on_cpu: bool, world: World) -> int:
+    """How many of the settings this rank trains at once."""
+    ranks = len(world.local_ranks)
+    most = max(int(psutil.virtual_memory().total / PROCESS_BYTES / ranks), 1)
     if jobs is None:
-        return max(usable_cores() // (threads * len(world.local_ranks)), 1) if on_cpu else 1
+        return min(max(usable_cores() // (threads * ranks), 1), settings, most) if on_cpu else 1
     least = int(world.size > 1)  # A rank that trains cannot answer the others.
-    if not isinstance(jobs, int) or jobs < least:
+    if not isinstance(jobs, Integral) or int(jobs) < least:
         raise InputError(f"jobs={jobs} is not allowed: use a whole number from {least}.")
-    return jobs
+    if (processes := min(int(jobs), settings)) > most:
+        raise InputError(f"jobs={jobs} is too many for this host's memory: use at most {most}.")
+    return processes
 
 
 def memory_share(neighbours: int) -> float:

@@ -1,8 +1,10 @@
 """What a study asks for, from a named study, a YAML file or keywords."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from numbers import Real
 from os import PathLike
 from pathlib import Path
@@ -13,12 +15,15 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from distsgda.config.composition import GROUPS, flatten
+from distsgda.config.limits import MOST_DEPTH, MOST_SETTINGS, check_yaml, listed_up_to
+from distsgda.config.values import is_plain
 from distsgda.errors import InputError
 from distsgda.studies.catalogue import named_studies
 from distsgda.training.job import SUPPLIED, is_setting
 
 Settings = dict[str, Any]
 
+MOST_PARTS = 100
 DESIGNS = ("grid", "one_at_a_time")
 DEFAULTS = {"replicates.datasets": 8, "replicates.seeds": 2, "threads": 1}
 _PART_KEYS = {"settings": dict, "vary": dict, "tune": dict, "metrics": list}
@@ -39,13 +44,14 @@ class Factor:
         """From the values of one key, or from named bundles of settings."""
         numbers = None
         if isinstance(values, Mapping) and all(isinstance(v, Mapping) for v in values.values()):
-            pairs = [(str(label), dotted(bundle)) for label, bundle in values.items()]
+            bundles = listed_up_to(MOST_SETTINGS, values.items(), name)
+            pairs = [(str(label), dotted(bundle)) for label, bundle in bundles]
         elif isinstance(values, Iterable) and not isinstance(values, str | Mapping):
-            values = list(values)
+            values = listed_up_to(MOST_SETTINGS, values, name)
             if all(isinstance(v, Real) and not isinstance(v, bool) for v in values):
                 values.sort()
                 numbers = [float(value) for value in values]
-            pairs = [(label_of(value), dotted({name: value})) for value in values]
+            pairs = list(zip(_labels(values), (dotted({name: v}) for v in values), strict=True))
         else:
             raise InputError(f"To vary {name}, give a list of values, or names with settings.")
         if len(dict(pairs)) < max(len(pairs), 2):
@@ -102,6 +108,8 @@ def make_plan(
     """The study in `source`, if any, with `held` keys fixed and `vary`'s values for its factors."""
     study = _read(source) if source else {}
     sections = study.get("parts") or {"": {}}
+    if len(sections) > MOST_PARTS:
+        raise InputError(f"{source} has {len(sections):,} parts: use at most {MOST_PARTS}.")
     parts = [
         _part(str(title), study, _checked(section, _PART_KEYS, f"The part {title}"), options)
         for title, section in sections.items()
@@ -118,7 +126,13 @@ def make_plan(
         )
     name = Path(source).stem if source else "study"
     title = study.get("title") or "The effect of " + ", ".join(f.name for f in parts[0].factors)
-    return Plan(name, title, study.get("description", ""), parts)
+    plan = Plan(name, title, study.get("description", ""), parts)
+    if plan.count > MOST_SETTINGS:
+        raise InputError(
+            f"The study has {plan.count:,} settings, and the limit is {MOST_SETTINGS:,}: "
+            "use fewer values, or design=one_at_a_time."
+        )
+    return plan
 
 
 def dotted(settings: Mapping[str, Any]) -> Settings:
@@ -145,6 +159,33 @@ def label_of(value: Any) -> str:
     return getattr(value, "__name__", type(value).__name__)
 
 
+def _labels(values: list[Any]) -> list[str]:
+    """Objects that share a name are told apart by the options in which they differ, or numbered."""
+    names = [label_of(value) for value in values]
+    labels = list(names)
+    for name, count in Counter(names).items():
+        places = [i for i, each in enumerate(names) if each == name and not is_plain(values[i])]
+        if count == 1 or not places:
+            continue
+        options = [_options(values[i]) for i in places]
+        common = set.intersection(*map(set, options))
+        texts = [", ".join(word for word in own if word not in common) for own in options]
+        are_distinct = all(texts) and len(set(texts)) == len(texts)
+        for number, (i, text) in enumerate(zip(places, texts, strict=True), start=1):
+            labels[i] = f"{name}({text})" if are_distinct else f"{name} {number}"
+    return labels
+
+
+def _options(value: Any) -> list[str]:
+    """An object's public numbers and names, or those of a `partial`, as `key=value`."""
+    entries = value.keywords if isinstance(value, partial) else getattr(value, "__dict__", {})
+    return [
+        f"{key}={label_of(entry)}"
+        for key, entry in entries.items()
+        if not key.startswith("_") and isinstance(entry, str | Real | None)
+    ]
+
+
 def _read(source: str | PathLike[str], extended: tuple[Path, ...] = ()) -> dict[str, Any]:
     named = named_studies()
     path = named.get(str(source)) or Path(source).expanduser()
@@ -154,6 +195,9 @@ def _read(source: str | PathLike[str], extended: tuple[Path, ...] = ()) -> dict[
         )
     if path.resolve() in extended:
         raise InputError(f"{path} extends itself: remove `extends`.")
+    if len(extended) > MOST_DEPTH:
+        raise InputError(f"{extended[0]} extends too many files: use at most {MOST_DEPTH}.")
+    check_yaml(path)
     try:
         study = _checked(OmegaConf.to_container(OmegaConf.load(path)), _STUDY_KEYS, str(path))
         if parent := study.pop("extends", None):

@@ -4,9 +4,11 @@ import hashlib
 import json
 from contextlib import closing
 from dataclasses import dataclass, replace
+from numbers import Integral
 from typing import Any
 
 from distsgda.comm.world import World
+from distsgda.config.schema import MOST_ROUNDS
 from distsgda.errors import InputError
 from distsgda.measure.coverage import Coverage
 from distsgda.studies.plan import Settings
@@ -72,9 +74,11 @@ def _rounds(budget: Settings, experiment: Experiment, gradients: int) -> int:
         raise InputError("total_steps and total_gradients both set the rounds: give one of them.")
     [(key, total)] = budget.items()
     each = experiment.config.local_steps if key == "total_steps" else gradients
-    if not isinstance(total, int) or total < 1 or total % each:
+    if not isinstance(total, Integral) or int(total) < 1 or total % each:
         raise InputError(
             f"{key}={total} is no whole number of rounds: use a multiple of {each}, "
             "which is what one round takes."
         )
-    return total // each
+    if (rounds := int(total) // each) > MOST_ROUNDS:
+        raise InputError(f"{key}={total} is too large: a run has at most {MOST_ROUNDS:,} rounds.")
+    return rounds

@@ -14,6 +14,9 @@ from distsgda.topology.sequences import Attendance, Gathering, Matchings, OnePee
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
+MOST_WORKERS_ON_A_GRAPH = 2**17
+"""Finding λ for a ring takes time that grows as m²."""
+
 
 def build(
     config: TopologyConfig, workers: int, participation: float = 1.0, seed: int = 0
@@ -26,6 +29,11 @@ def build(
     if name == "matching" and workers > 2:
         return Matchings(name, attendance)
     if name not in ("complete", "one_peer", "matching"):
+        if workers > MOST_WORKERS_ON_A_GRAPH:
+            raise InputError(
+                f"topology={name} takes at most {MOST_WORKERS_ON_A_GRAPH:,} workers, not "
+                f"{workers:,}: use fewer, or topology=complete, one_peer or matching."
+            )
         matrix = _static_matrix(config, workers, seed)
         if spectral := spectrum.of_matrix(matrix):
             static = Static(name, matrix, spectral)

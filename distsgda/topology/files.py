@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import re
+from array import array
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TextIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
 
 Table = NDArray[np.float64]
 
+MOST_BYTES, LONGEST_LINE = 2**30, 2**20
 _ROUNDING = 1e-5
 """How far a matrix may be from symmetric and stochastic: enough for float32 or six decimals."""
 _FORMS = "give a square mixing matrix, or an edge list with two worker numbers a line"
@@ -37,10 +40,16 @@ def read(path: Path) -> csr_array:
 
 def _load(path: Path) -> Table:
     try:
+        if path.stat().st_size > MOST_BYTES:
+            raise InputError("is too large: the limit is 1 GiB. An edge list is smaller.")
         if path.suffix == ".npy":
-            table = np.array(np.lib.format.open_memmap(path, "r")).astype(float, casting="safe")
+            stored = np.lib.format.open_memmap(path, "r")
+            if stored.size > weights.MOST_ENTRIES:
+                raise InputError(f"has too many numbers: use at most {weights.MOST_ENTRIES:,}.")
+            table = np.array(stored).astype(float, casting="safe")
         else:
-            table = _parse(path.read_text(encoding="utf-8-sig"))
+            with path.open(encoding="utf-8-sig") as file:
+                table = _parse(file)
     except InputError:
         raise
     except OSError as error:
@@ -54,20 +63,23 @@ def _load(path: Path) -> Table:
     return table
 
 
-def _parse(text: str) -> Table:
-    rows: list[Table] = []
-    for number, line in enumerate(text.splitlines(), start=1):
-        fields = _split(line)
-        is_heading = not rows and not any(re.match(r"[-+.]*\d", field) for field in fields)
+def _parse(file: TextIO) -> Table:
+    numbers, width = array("d"), 0
+    for number, line in enumerate(iter(partial(file.readline, LONGEST_LINE + 1), ""), start=1):
+        if len(line) > LONGEST_LINE:
+            raise InputError(f"line {number} has over {LONGEST_LINE:,} characters: {_FORMS}.")
+        fields = _split(line.rstrip("\n"))
+        is_heading = not width and not any(re.match(r"[-+.]*\d", field) for field in fields)
         if not fields or is_heading:
             continue
-        rows.append(np.array([_number(field, number) for field in fields]))
-        if len(fields) != len(rows[0]):
+        numbers.extend(_number(field, number) for field in fields)
+        width = width or len(fields)
+        if len(fields) != width:
             raise InputError(
                 f"line {number} has {len(fields)} numbers where the first row has "
-                f"{len(rows[0])}: {_FORMS}."
+                f"{width}: {_FORMS}."
             )
-    return np.array(rows)
+    return np.array(numbers).reshape(-1, width or 1)
 
 
 def _split(line: str) -> list[str]:
@@ -91,7 +103,7 @@ def _number(field: str, line: int) -> float:
 
 
 def _from_edges(table: Table) -> csr_array:
-    if table.tolist() in ([[0, 1], [1, 0]], [[1, 0], [0, 1]]):
+    if table[:3].tolist() in ([[0, 1], [1, 0]], [[1, 0], [0, 1]]):
         raise InputError(
             "could be a 2×2 matrix that never averages, or one link written twice: "
             "for two linked workers, write the one line '0 1'."

@@ -12,6 +12,9 @@ from distsgda.errors import InputError
 Links = NDArray[np.int64]
 """Pairs of workers, in the shape [links, 2]."""
 
+MOST_LINK_ENDS = 2**24
+"""Of workers × degree in a random graph, which networkx holds as Python objects."""
+
 
 def ring(workers: int) -> Links:
     return _around(np.arange(workers), distance=1)
@@ -58,6 +61,10 @@ def random_regular(workers: int, degree: int | None, seed: int) -> Links:
         raise InputError(
             f"No connected graph gives each of {workers} workers {degree} links: "
             f"use {kind} topology.degree from {fewest} to {workers - 1}, or leave it out."
+        )
+    if degree > (most := MOST_LINK_ENDS // workers):
+        raise InputError(
+            f"topology.degree={degree} is too large for {workers:,} workers: use at most {most:,}."
         )
     rng = randomness.generator(seed, randomness.Stream.GRAPH)
     # The sampler stalls on dense graphs, so there it draws the links that are missing.

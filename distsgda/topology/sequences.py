@@ -55,6 +55,11 @@ class Gathering(Network):
     """The complete graph, on which the participants average among themselves."""
 
     def __init__(self, name: str, attendance: Attendance) -> None:
+        if attendance.count > (most := math.isqrt(weights.MOST_ENTRIES)):
+            raise InputError(
+                f"{attendance.count:,} workers would average in each round, and with participation "
+                f"the limit is {most:,}: lower participation or workers, or use topology=matching."
+            )
         rate = _exchangeable_rate(attendance.workers, removed=attendance.count - 1)
         super().__init__(name, attendance.workers, rate, attendance.detail)
         self._attendance = attendance

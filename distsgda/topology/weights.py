@@ -15,6 +15,9 @@ if TYPE_CHECKING:
 Indices = NDArray[np.int64]
 Values = NDArray[np.float64]
 
+MOST_ENTRIES = 2**27
+"""Of a matrix W that is stored whole."""
+
 
 def metropolis(links: Links, workers: int) -> csr_array:
     """Each link weighs 1/(1 + the larger degree of its ends), and each worker keeps the rest."""

@@ -38,12 +38,29 @@ def multiplies(experiment: Experiment) -> int:
 
 def replicate_bytes(experiment: Experiment) -> int:
     """Of one replicate in a process, while it steps."""
+    replica = model_bytes(experiment) + batch_bytes(experiment)
+    return replica * most_held(experiment) * len(experiment.layout.sides)
+
+
+def model_bytes(experiment: Experiment) -> int:
+    """The bytes of one replica's model, with its rule's state and its running average."""
     config, game = experiment.config, experiment.game
     models = len(experiment.step.slots) - 1 + 2 * bool(config.average)
     models += 6 * (config.compression.name == "topk")
-    batch = sum(leaf.nbytes for leaf in _first_row(experiment)) * batch_size(experiment)
-    replica = models * game.start.nbytes + game.start_buffers.nbytes + 3 * batch
-    return replica * most_held(experiment) * len(experiment.layout.sides)
+    return models * game.start.nbytes + game.start_buffers.nbytes
+
+
+def batch_bytes(experiment: Experiment) -> int:
+    """The bytes of one replica's batch and its noise, with the copies that a step makes."""
+    game, row = experiment.game, sum(leaf.nbytes for leaf in _first_row(experiment))
+    noise = math.prod(game.problem.noise.shape) * game.dtype.itemsize if game.problem.noise else 0
+    return 3 * (row + noise) * batch_size(experiment)
+
+
+def waiting_bytes(experiment: Experiment) -> int:
+    """The bytes that a replicate keeps in memory between its turns: worker averages and keys."""
+    averages = 2 * len(experiment.layout.sides) * experiment.game.start.nbytes
+    return averages + 64 * most_held(experiment)
 
 
 def batch_size(experiment: Experiment) -> int:

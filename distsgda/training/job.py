@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from os import PathLike
 from typing import Any
+
+import numpy as np
 
 from distsgda.algorithms import Algorithm
 from distsgda.config import Config, from_keywords
 from distsgda.config.data import FROM_PYTHON
+from distsgda.config.values import is_plain
 from distsgda.data import Supplied
 from distsgda.errors import InputError
 from distsgda.problems.problem import Problem
@@ -61,6 +63,7 @@ def _names_data(keywords: Mapping[str, Any]) -> bool:
 def is_setting(value: Any) -> bool:
     """A dict of tensors is data, and a dict of names and numbers is a section of the settings."""
     if isinstance(value, Mapping):
-        plain = str | int | float | list | Mapping | PathLike | None
-        return all(isinstance(entry, plain) for entry in value.values())
+        is_named = any(isinstance(value.get(key), str) for key in ("name", "_target_"))
+        lists = list | Mapping | np.ndarray if is_named else list | Mapping
+        return all(isinstance(entry, lists) or is_plain(entry) for entry in value.values())
     return value is None or isinstance(value, str)

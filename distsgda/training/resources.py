@@ -49,9 +49,24 @@ def replicates_that_fit(experiment: Experiment, neighbours: int) -> int:
     if needed > limit:
         raise InputError(
             f"One replicate needs about {needed / 1e9:.3g} GB in each process, and the limit is "
-            f"{limit / 1e9:.3g} GB: use fewer workers or more hosts, or raise memory_gb."
+            f"{limit / 1e9:.3g} GB: {_remedy(experiment)}, or raise memory_gb."
+        )
+    count, memory = experiment.config.replicates.count, psutil.virtual_memory().total
+    if (kept := count * costs.waiting_bytes(experiment)) > memory:
+        raise InputError(
+            f"{count:,} replicates need about {kept / 1e9:.3g} GB even if they take turns, and "
+            f"this host has {memory / 1e9:.3g} GB: lower replicates.datasets or replicates.seeds."
         )
     return max(size for size in _equal_shares(experiment) if size * needed <= limit)
+
+
+def _remedy(experiment: Experiment) -> str:
+    """Names the larger part of a replica, and the workers if a process holds several."""
+    if costs.batch_bytes(experiment) > costs.model_bytes(experiment):
+        remedy = f"lower batch_size={experiment.config.batch_size}"
+    else:
+        remedy = f"use a model of fewer than {experiment.game.trained.size:,} parameters"
+    return remedy + ", use fewer workers or more hosts" * (costs.most_held(experiment) > 1)
 
 
 def _threads_in_step(experiment: Experiment, cores: int) -> int:
