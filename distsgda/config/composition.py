@@ -45,6 +45,9 @@ def from_keywords(settings: Mapping[str, Any]) -> Config:
     names = {group: flat.pop(group, flat.pop(f"{group}.name", None)) for group in GROUPS}
     if names["data"] == FROM_PYTHON:  # As stored settings have it; it is no option of the group.
         flat["data.name"] = names.pop("data")
+    for group in ("problem", "algorithm"):
+        if f"{group}._target_" in flat and names[group] not in options(group):
+            flat[f"{group}.name"], names[group] = names[group] or "custom", "custom"
     with own_hydra(), explained():
         chosen = tuple(f"{group}={name}" for group, name in names.items() if name is not None)
         config = copy.deepcopy(_composed(chosen))

@@ -44,7 +44,7 @@ def companions(shards: Shards, game: Game, seed: int) -> Indices:
     """
     seed_globals(seed)
     row = shards.table.take(torch.tensor(shards.rows[0, 0, :1]))
-    arguments = *game.unpack(game.start_model()), row, *common_noise(game, seed, 1)
+    arguments: tuple[Any, ...] = *game.unpack(game.start_model()), row, *common_noise(game, seed, 1)
     try:
         with game.evaluating(), warnings.catch_warnings(action="ignore"):
             takes_one_row = bool(game.call(game.problem.loss, *arguments).isfinite().all())

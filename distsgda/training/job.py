@@ -41,8 +41,6 @@ class Job:
                         f"not {type(given).__name__}."
                     )
                 settings[group] = {"name": "custom", "_target_": None}
-            elif isinstance(settings.get(group), Mapping) and "_target_" in settings[group]:
-                settings[group] = {"name": "custom", **settings[group]}
         config, supplied = from_keywords(settings), Supplied(**objects)
         problem = code.get("problem")
         if supplied.data is not None or supplied.shards is not None:

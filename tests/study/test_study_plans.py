@@ -4,12 +4,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import distsgda
 from distsgda.cli.study import main
 from distsgda.studies.catalogue import named_studies
 from distsgda.studies.expansion import Expansion
+from distsgda.studies.metrics import metric_names
 from distsgda.studies.plan import make_plan
 from distsgda.studies.settings import check_setting
 from distsgda.training.job import Job
@@ -34,6 +36,42 @@ def test_budgets_set_the_rounds():
     keys, rules = ["algorithm.name", "rounds"], {"algorithm": ["sgda", "extragradient"]}
     assert trained(keys, rules, total_gradients=20) == [("extragradient", 2), ("sgda", 4)]
     assert trained(keys, rules, total_steps=20) == [("extragradient", 4), ("sgda", 4)]
+
+
+def test_numpy_integers_count_as_integers():
+    held = {"total_steps": np.int64(20), "replicates": {"datasets": np.int64(1)}}
+    options = {"problem": "quadratic", "jobs": np.int64(0), "report": False}
+    study = distsgda.study(vary={"local_steps": np.array([5, 10])}, **held, **options)
+    assert sorted(set(study.results["round"])) == [2, 4]
+
+
+class Scaled(distsgda.Algorithm):
+    def __init__(self, factor):
+        self.factor, self.unit = factor, 1
+
+    def step(self, z, state, step):
+        return step.move(z, step.field(z).map(lambda part: self.factor * part)), state
+
+
+def test_objects_of_one_kind_are_told_apart():
+    def column(key, values, **held):
+        manifest = Expansion(make_plan(None, held, {key: values}, {}), check_setting).manifest
+        return [columns[key] for columns in manifest.settings.values()]
+
+    labels = column("algorithm", ["sgda", Scaled(1), Scaled(0.5)], problem="quadratic")
+    assert labels == ["sgda", "Scaled(factor=1)", "Scaled(factor=0.5)"]
+    sets = [(np.random.default_rng(seed).random((40, 2)), np.arange(40) % 2) for seed in (0, 1)]
+    assert column("data", sets, workers=2) == ["[ndarray,ndarray] 1", "[ndarray,ndarray] 2"]
+    with pytest.raises(distsgda.InputError, match="same experiment"):
+        column("algorithm", [Scaled(1), Scaled(1)], problem="quadratic")
+
+
+@pytest.mark.parametrize(
+    "settings", [{"shadow": "off"}, {"problem": "quadratic", "replicates.seeds": 2}]
+)
+def test_the_metrics_known_before_training_are_those_that_a_run_logs(settings):
+    logged = distsgda.train(rounds=1, **settings).summary["metrics"]
+    assert set(metric_names(Job.from_keywords(settings))) == set(logged)
 
 
 def test_a_file_extends_another_and_the_caller_overrides_both():
@@ -69,6 +107,9 @@ def test_the_named_studies_use_settings_that_exist(name):
         ("lr=0.1,0.2 design=star", "grid or one_at_a_time"),
         ("seed=0,1 tune.lr=0.1,0.2", "minimise"),
         ("seed=range(0,50) rounds=range(1,51)", "2,500 settings"),
+        ("seed=0,1 tune.lr=0.1,0.2 minimise=objective/trian", "use objective/train"),
+        ("shadow=inline,off tune.lr=0.1,0.2 minimise=stability/argument", "the run shadow-off"),
+        ("seed=0,1 metrics=[consensus,auc/tset]", "auc/tset in metrics.*auc/test"),
         ("paper", "no study paper"),
     ],
 )
