@@ -62,6 +62,12 @@ def test_sizes_that_are_too_large_together_are_refused_by_name(settings, message
         distsgda.train(**settings)
 
 
+def test_a_round_whose_bounds_would_not_fit_in_memory_is_refused(monkeypatch):
+    monkeypatch.setattr("distsgda.training.costs.BOUND_BYTES_PER_STEP", 10**12)
+    with pytest.raises(distsgda.InputError, match="lower local_steps"):
+        distsgda.train("quadratic", local_steps=100)
+
+
 def test_large_runs_lie_within_the_limits():
     large = {"workers": 4096, "rounds": 10**8, "local_steps": 10**5, "replicates.seeds": 10**4}
     assert from_keywords(large).rounds == 10**8

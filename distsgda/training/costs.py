@@ -17,6 +17,8 @@ PER_REPLICA_STEP, PER_CALL, PER_COMPILED_CALL = 6e-8, 2e-4, 2e-6
 PER_MESSAGE, PER_FORK = 5e-4, 0.05
 UNCOMPILED = 6
 """How many times longer a replica's step takes in a stack that is not compiled."""
+BOUND_BYTES_PER_STEP = 200
+"""The proved bounds work on all the steps of a round at once."""
 
 
 def most_held(experiment: Experiment) -> int:

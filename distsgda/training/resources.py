@@ -51,13 +51,23 @@ def replicates_that_fit(experiment: Experiment, neighbours: int) -> int:
             f"One replicate needs about {needed / 1e9:.3g} GB in each process, and the limit is "
             f"{limit / 1e9:.3g} GB: {_remedy(experiment)}, or raise memory_gb."
         )
-    count, memory = experiment.config.replicates.count, psutil.virtual_memory().total
-    if (kept := count * costs.waiting_bytes(experiment)) > memory:
-        raise InputError(
-            f"{count:,} replicates need about {kept / 1e9:.3g} GB even if they take turns, and "
-            f"this host has {memory / 1e9:.3g} GB: lower replicates.datasets or replicates.seeds."
-        )
+    _require_room_beside_stacks(experiment)
     return max(size for size in _equal_shares(experiment) if size * needed <= limit)
+
+
+def _require_room_beside_stacks(experiment: Experiment) -> None:
+    """What taking turns does not shrink, and `memory_gb` does not count, must fit the host."""
+    config, has_bounds = experiment.config, experiment.game.problem.constants is not None
+    kept = {
+        "replicates.datasets or replicates.seeds": config.replicates.count
+        * costs.waiting_bytes(experiment),
+        "local_steps": has_bounds * config.local_steps * costs.BOUND_BYTES_PER_STEP,
+    }
+    if (needed := sum(kept.values())) > (memory := psutil.virtual_memory().total):
+        raise InputError(
+            f"The run needs about {needed / 1e9:.3g} GB even if its replicates take turns, and "
+            f"this host has {memory / 1e9:.3g} GB: lower {max(kept, key=kept.__getitem__)}."
+        )
 
 
 def _remedy(experiment: Experiment) -> str:
