@@ -49,9 +49,34 @@ def replicates_that_fit(experiment: Experiment, neighbours: int) -> int:
     if needed > limit:
         raise InputError(
             f"One replicate needs about {needed / 1e9:.3g} GB in each process, and the limit is "
-            f"{limit / 1e9:.3g} GB: use fewer workers or more hosts, or raise memory_gb."
+            f"{limit / 1e9:.3g} GB: {_remedy(experiment)}, or raise memory_gb."
         )
+    _require_room_beside_stacks(experiment)
     return max(size for size in _equal_shares(experiment) if size * needed <= limit)
+
+
+def _require_room_beside_stacks(experiment: Experiment) -> None:
+    """What taking turns does not shrink, and `memory_gb` does not count, must fit the host."""
+    config, has_bounds = experiment.config, experiment.game.problem.constants is not None
+    kept = {
+        "replicates.datasets or replicates.seeds": config.replicates.count
+        * costs.waiting_bytes(experiment),
+        "local_steps": has_bounds * config.local_steps * costs.BOUND_BYTES_PER_STEP,
+    }
+    if (needed := sum(kept.values())) > (memory := psutil.virtual_memory().total):
+        raise InputError(
+            f"The run needs about {needed / 1e9:.3g} GB even if its replicates take turns, and "
+            f"this host has {memory / 1e9:.3g} GB: lower {max(kept, key=kept.__getitem__)}."
+        )
+
+
+def _remedy(experiment: Experiment) -> str:
+    """Names the larger part of a replica, and the workers if a process holds several."""
+    if costs.batch_bytes(experiment) > costs.model_bytes(experiment):
+        remedy = f"lower batch_size={experiment.config.batch_size}"
+    else:
+        remedy = f"use a model of fewer than {experiment.game.trained.size:,} parameters"
+    return remedy + ", use fewer workers or more hosts" * (costs.most_held(experiment) > 1)
 
 
 def _threads_in_step(experiment: Experiment, cores: int) -> int:
