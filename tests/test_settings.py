@@ -175,6 +175,14 @@ def test_text_stays_text_when_the_stored_settings_are_read_again(given, text, mo
     assert read[0].config == config
 
 
+def test_a_run_stores_text_that_looks_like_an_interpolation():
+    rows = (f"{row % 7},{row % 2}" for row in range(60))
+    Path("rows.csv").write_text("\n".join(["age,${lr} ${", *rows]))
+    data = {"name": "file", "path": "rows.csv", "label": r"\${lr} ${"}
+    stored = distsgda.train(data=data, workers=2, rounds=1).folder / "config.yaml"
+    assert from_keywords(yaml.safe_load(stored.read_text())).data.label == "${lr} ${"
+
+
 def test_a_setting_can_still_refer_to_another(monkeypatch):
     monkeypatch.setenv("PLACE", "here")
     settings = {"lr": 0.3, "lr_dual": "${lr}", "out": "${oc.env:PLACE}/${topology.name} ${usd}"}
@@ -219,6 +227,7 @@ def repeat_stored(target):
 
 
 CALLS = {
+    "train": lambda target: distsgda.train({"_target_": target}, rounds=1),
     "command": repeat_stored,
     "bounds": lambda target: run_command("bounds", "problem=custom", f"problem._target_={target}"),
     "study": lambda target: run_study(target, jobs=0),
@@ -234,7 +243,7 @@ def test_a_call_imports_from_the_current_folder_and_leaves_the_process_as_it_was
     def state():
         root = logging.getLogger()
         return {
-            **{k: v for k, v in os.environ.items() if k != "CUBLAS_WORKSPACE_CONFIG"},
+            **os.environ,
             "path": [*sys.path],
             "logging": (root.level, [*root.handlers]),
             "hydra": (hydra.version.getbase(), GlobalHydra.instance().hydra),

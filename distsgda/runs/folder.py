@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock, Timeout
-from omegaconf import OmegaConf
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from distsgda.config import Config
+from distsgda.config.values import to_yaml
 from distsgda.errors import InputError
 from distsgda.runs.files import replacing, write_json, write_tensors, writing
 from distsgda.runs.tables import AGGREGATE, METRICS
@@ -127,7 +127,7 @@ class RunFolder:
 
     def write_config(self, config: Config) -> None:
         with replacing(self.path / "config.yaml") as partial:
-            OmegaConf.save(OmegaConf.structured(config), partial)
+            partial.write_text(to_yaml(config), encoding="utf-8")
 
     def write_table(self, name: str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
         with replacing(self.path / name) as partial, partial.open("w", newline="") as file:

@@ -23,6 +23,7 @@ from distsgda.studies.plan import Plan, make_plan
 from distsgda.studies.pool import Children, Pool, ThisProcess
 from distsgda.studies.scheduling import train_all
 from distsgda.studies.settings import Setting, check_setting
+from distsgda.training.probe import changed_entry
 
 
 def study(
@@ -106,7 +107,8 @@ def _train(
     with closing(pool):
         display.text.plan({"study": plan.title})
         limit = {"memory_gb": memory_share(neighbours)} if on_cpu and neighbours > 1 else {}
-        expansion = Expansion(plan, lambda settings: check_setting(limit | settings))
+        earlier = sorted(Path(out).expanduser().glob("settings/*")) if out else []
+        expansion = Expansion(plan, lambda settings: check_setting(limit | settings), earlier)
         require_metrics(expansion, metrics)
         folder = cleanup.enter_context(study_folder(plan, expansion, out, world))
         left = _left_to_train(expansion, folder, world)
@@ -120,11 +122,21 @@ def _left_to_train(expansion: Expansion, folder: Path, world: World) -> dict[str
     """Longest first, so that no process is left with a long one at the end."""
     settings = list(expansion.settings.values())
     # A script may well hold values of its own rank, so rank 0's code stands for all.
-    identities = world.gather([setting.identity | {"code": None} for setting in settings])
+    identities = world.gather(
+        [[s.identity | {"code": None}, s.job.config.rounds] for s in settings]
+    )
     if any(theirs != identities[0] for theirs in identities):
         raise InputError("The ranks differ in their settings or data: start them all alike.")
     named = dict(zip(world.gather(list(expansion.settings))[0], settings, strict=True))
-    summaries = {name: RunFolder(setting_folder(folder, name)).summary() or {} for name in named}
-    left = [n for n in named if summaries[n].get("status") not in ("finished", "diverged")]
+    left = [n for n in named if not _has_ended(named[n], setting_folder(folder, n))]
     left.sort(key=lambda name: -named[name].cost)
     return {name: named[name] for name in world.gather(left)[0]}
+
+
+def _has_ended(setting: Setting, folder: Path) -> bool:
+    """Whether today's code is known to give the folder's numbers. If not, the run looks closer."""
+    summary = RunFolder(folder).summary()
+    if summary is None or summary["status"] not in ("finished", "diverged"):
+        return False
+    is_whole = summary["status"] == "diverged" or RunFolder(folder).has_result(summary["round"])
+    return is_whole and "probe" in summary and not changed_entry(summary["probe"], setting.probe)

@@ -2,15 +2,19 @@
 
 import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from distsgda.config.data import FROM_PYTHON
 from distsgda.errors import InputError
+from distsgda.runs.checkpoints import stored_run
+from distsgda.runs.folder import RunFolder
 from distsgda.studies.manifest import Manifest, Section, Sweep
 from distsgda.studies.plan import Factor, Part, Plan, Settings, label_of
 from distsgda.studies.settings import BUDGETS, Setting, digest_of
 from distsgda.theory.advice import best_lr
+from distsgda.training.identity import differences
 
 MOST_STEPS_FOR_ADVICE = 10**7
 """The search for the advised rate goes through every step many times, before any training."""
@@ -23,11 +27,14 @@ Choice = tuple[tuple[Factor, str], ...]
 class Expansion:
     """Settings that several factors or parts share, such as the base, are trained once."""
 
-    def __init__(self, plan: Plan, check: Callable[[Settings], Setting]) -> None:
+    def __init__(
+        self, plan: Plan, check: Callable[[Settings], Setting], earlier: Sequence[Path] = ()
+    ) -> None:
+        """`earlier` are the run folders that the study's folder has already."""
         _require_comparable(plan)
         self.settings: dict[str, Setting] = {}
         """By the name of each one's folder."""
-        self._check = check
+        self._check, self._earlier = check, earlier
         self._names: dict[str, str] = {}
         self._labels: dict[str, dict[str, str]] = {}
         self._seen: dict[tuple[Any, ...], str] = {}
@@ -94,13 +101,26 @@ class Expansion:
         except InputError as error:
             where = " ".join(f"{name}={label}" for name, label in labels.items())
             raise InputError(f"{part + ', ' if part else ''}{where}: {error}") from error
-        digest = digest_of(setting.identity)
+        digest = digest_of(setting.identity | {"rounds": setting.job.config.rounds})
         words = "_".join(f"{name}-{label}" for name, label in labels.items())
         slug = re.sub(r"[^A-Za-z0-9_.]+", "-", words)[:80].strip("-.")
-        name = self._names.setdefault(digest, f"{slug}-{digest}")
-        self.settings.setdefault(name, setting)
-        self._labels.setdefault(name, {}).update(labels)
-        return name
+        if digest not in self._names:
+            name, setting = self._stored(settings, slug, digest) or (f"{slug}-{digest}", setting)
+            self._names[digest], self.settings[name] = name, setting
+        self._labels.setdefault(self._names[digest], {}).update(labels)
+        return self._names[digest]
+
+    def _stored(self, settings: Settings, slug: str, digest: str) -> tuple[str, Setting] | None:
+        """The earlier run of these settings, if what they leave unset was chosen otherwise then."""
+        alike = [path for path in self._earlier if path.name.rpartition("-")[0] == slug]
+        for path in alike if f"{slug}-{digest}" not in (path.name for path in alike) else ():
+            if stored := stored_run(RunFolder(path)):
+                setting = self._check(settings | {"out": path})
+                rounds = {"rounds": setting.job.config.rounds}
+                is_as_long = path.name.endswith(digest_of(stored["identity"] | rounds))
+                if is_as_long and not differences(stored, setting.identity):
+                    return path.name, setting
+        return None
 
     def _columns(self) -> dict[str, dict[str, Any]]:
         """For each setting, the keys in which settings differ, and its named levels."""

@@ -17,7 +17,7 @@ from distsgda.errors import InputError
 from distsgda.problems.problem import Problem
 from distsgda.runs.folder import RunFolder
 from distsgda.studies.expansion import Expansion
-from distsgda.studies.manifest import MANIFEST, Manifest
+from distsgda.studies.manifest import MANIFEST, Manifest, setting_folder
 from distsgda.studies.plan import Plan
 from distsgda.studies.settings import digest_of
 from distsgda.training.experiment import take_from_first_rank
@@ -65,7 +65,7 @@ def study_folder(plan: Plan, expansion: Expansion, out: Any, world: World) -> It
         if world.rank == 0:
             if not folder.is_unused() and not (folder.path / MANIFEST).exists():
                 raise InputError(f"{folder.path} exists and is no study: choose another out=.")
-            _require_extension(folder.path, expansion.manifest)
+            _require_extension(folder.path, expansion)
             folder.claim()
         if apart := hosts_apart(folder, world):
             raise InputError(
@@ -79,10 +79,16 @@ def study_folder(plan: Plan, expansion: Expansion, out: Any, world: World) -> It
         folder.release()
 
 
-def _require_extension(folder: Path, manifest: Manifest) -> None:
+def _require_extension(folder: Path, expansion: Expansion) -> None:
     """A study may grow in its folder, but its tables may not lose a setting."""
     earlier = Manifest.read(folder).settings if (folder / MANIFEST).exists() else {}
-    if lost := earlier.keys() - manifest.settings.keys():
+    lost = earlier.keys() - expansion.settings.keys()
+    if any(setting.job.has_user_code for setting in expansion.settings.values()):
+        # A name has the code's digest, which may change with a release. It counts once trained.
+        slugs = {name.rpartition("-")[0] for name in expansion.settings}
+        waiting = {name for name in lost if RunFolder(setting_folder(folder, name)).is_unused()}
+        lost -= {name for name in waiting if name.rpartition("-")[0] in slugs}
+    if lost:
         raise InputError(
             f"{folder} holds a different study, whose run {min(lost)} has other settings, "
             "data or code than any of this one's: choose another out=."

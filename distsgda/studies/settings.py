@@ -16,6 +16,7 @@ from distsgda.training.experiment import Experiment, build_experiment
 from distsgda.training.guarantees import coverage_of
 from distsgda.training.identity import identity_of, settings_of
 from distsgda.training.job import Job
+from distsgda.training.probe import Probe, take_probe
 from distsgda.training.process import repeatable
 from distsgda.training.resources import replicates_that_fit
 
@@ -29,7 +30,7 @@ STEP_OVERHEAD = 1000
 class Setting:
     job: Job
     identity: dict[str, Any]
-    """The run's, with its rounds."""
+    probe: Probe
     gradients_per_round: int
     cost: float
     """Rough and relative. It orders the settings, and weighs their progress."""
@@ -55,8 +56,9 @@ def check_setting(settings: Settings) -> Setting:
         batch = smallest if config.batch_size == "full" else int(config.batch_size)
         replicas = config.replicates.count * experiment.layout.workers
         return Setting(
-            replace(job, config=config),
-            identity_of(job, experiment) | {"rounds": rounds},
+            replace(job, config=replace(config, out=None)),
+            identity_of(job, experiment),
+            take_probe(experiment),
             gradients,
             replicas * rounds * gradients * (STEP_OVERHEAD + experiment.game.trained.size * batch),
             coverage_of(experiment, smallest),

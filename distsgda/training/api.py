@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from distsgda.config.isolation import restoring_import_path
 from distsgda.problems.problem import Problem
 from distsgda.runs.result import Result
 from distsgda.training.execution import execute
@@ -33,5 +34,5 @@ def train(
         DivergedError: If a model turns non-finite.
         Interrupted: On Ctrl-C or SIGTERM, once the run is saved.
     """
-    with torch.inference_mode(False):
+    with torch.inference_mode(False), restoring_import_path():
         return execute(Job.from_keywords({"problem": problem, **settings}), progress)

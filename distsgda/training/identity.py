@@ -61,13 +61,13 @@ def folder_name(config: Config, identity: Mapping[str, Any]) -> str:
     return "-".join(words)
 
 
-def require_same(path: Path, stored: Mapping[str, Any], identity: Mapping[str, Any]) -> None:
-    """Refuse a summary or a manifest, `stored`, that belongs to another run.
+def differences(stored: Mapping[str, Any], identity: Mapping[str, Any]) -> list[str]:
+    """How the run of a summary or a manifest, `stored`, differs from the one with this identity.
 
     A setting that is newer than the stored run counts as having had its default.
     """
     if stored["identity"] == identity:
-        return
+        return []
     old = {key: value for key, value in _defaults(identity).items() if key in identity}
     old |= stored["identity"]
     if "probe" not in stored and "code" in old and "code" in identity:
@@ -76,8 +76,12 @@ def require_same(path: Path, stored: Mapping[str, Any], identity: Mapping[str, A
     # Another problem or rule brings its own options, which would only lengthen the list.
     options = tuple(f"{group}." for group in GROUPS if f"{group}.name" in changed)
     changed = [key for key in changed if key.endswith(".name") or not key.startswith(options)]
-    if changed:
-        changes = "; ".join(_change(key, old.get(key), identity.get(key)) for key in changed)
+    return [_change(key, old.get(key), identity.get(key)) for key in changed]
+
+
+def require_same(path: Path, stored: Mapping[str, Any], identity: Mapping[str, Any]) -> None:
+    """Refuse the folder at `path` if it holds another run."""
+    if changes := "; ".join(differences(stored, identity)):
         raise InputError(f"{path} holds a different run ({changes}): choose another out=.")
 
 
