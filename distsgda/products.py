@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from distsgda import _torch
+
 # oneDNN's float32 product is twice as fast as MKL's on AMD processors, but costs more to call.
 SMALLEST_SIDE = 16
 SMALLEST_VOLUME = 2**20
-_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+_ONEDNN = _torch.HAS_ONEDNN_LINEAR
 
 
 def _suits_onednn(left: Tensor, right: Tensor) -> bool:
@@ -25,8 +27,7 @@ def _suits_onednn(left: Tensor, right: Tensor) -> bool:
 
 
 def _by_onednn(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    """The only use of torch's private oneDNN operator."""
-    return torch.ops.mkldnn._linear_pointwise.default(left, right.t(), bias, "none", [], "")
+    return _torch.onednn_linear(left, right.t(), bias)
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:

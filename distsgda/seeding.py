@@ -1,36 +1,176 @@
-"""The global generators of torch, NumPy and Python, which users' code may draw from."""
+"""The global generators of torch, NumPy and Python, which users' code may draw from.
 
+A run that has the process to itself seeds them, and restores them at its end. Beside other threads
+it leaves them alone, and its users' code draws the same numbers from generators of the run's own.
+"""
+
+import os
 import random
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import numpy as np
 import torch
 
+from distsgda import _torch, trees
+from distsgda.per_thread import Overrides
+
+Generators = tuple[torch.Generator, np.random.RandomState, random.Random]
+GLOBAL: Generators = (torch.default_generator, np.random.rand.__self__, random.random.__self__)  # type: ignore[attr-defined]
+NEVER_DRAW = ("distsgda", "tensorboard", "rich", "tqdm", "ipykernel", "IPython")
+"""Packages whose threads only run traced steps, write logs, show progress or serve a notebook."""
+
+
+class _OwnGenerators(_torch.DispatchMode):
+    """Generators that take the place of the global ones in one thread."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.generators: Generators = torch.Generator(), np.random.RandomState(), random.Random()
+        self.gpu_draws, self.is_applied = 0, False
+        own = self.generators[0]
+        # Activation checkpointing and fork_rng rewind the generator through these.
+        of_torch: dict[str, Any] = {
+            "get_rng_state": own.get_state,
+            "set_rng_state": own.set_state,
+            "manual_seed": own.manual_seed,
+            "initial_seed": own.initial_seed,
+        }
+        self.overrides = [Overrides(module, of_torch) for module in (torch, torch.random)]
+        for module, shared, ours in zip(
+            (np.random, random), GLOBAL[1:], self.generators[1:], strict=True
+        ):
+            names = [name for name in module.__all__ if callable(getattr(shared, name, None))]
+            self.overrides.append(Overrides(module, {name: getattr(ours, name) for name in names}))
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Within it, this thread draws from these generators."""
+        with ExitStack() as stack:
+            for each in self.overrides:
+                stack.enter_context(each.applied())
+            stack.enter_context(self)
+            self.is_applied = True
+            stack.callback(setattr, self, "is_applied", False)
+            yield
+
+    def __torch_dispatch__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if torch.Tag.nondeterministic_seeded not in function.tags:
+            return function(*args, **kwargs)
+        given = trees.leaves((args, kwargs))
+        devices = [getattr(value, "device", value) for value in given]
+        if any(isinstance(device, torch.device) and device.type == "cuda" for device in devices):
+            # Dropout on a GPU takes no generator, so the GPU's global one has to serve.
+            earlier = _gpu_state()
+            result = function(*args, **kwargs)
+            self.gpu_draws += _gpu_state() != earlier
+            return result
+        overload = _torch.overload_with_generator(function)
+        if overload is None:
+            with self:  # In inference mode, dropout arrives before it is split into its parts.
+                result = _torch.call_in_parts(function, args, kwargs)
+            return function(*args, **kwargs) if result is NotImplemented else result
+        if any(isinstance(value, torch.Generator) for value in given):
+            return function(*args, **kwargs)
+        return overload(*args, **kwargs | {"generator": self.generators[0]})
+
+
+class _ThisThread(threading.local):
+    """The generators of the run in the current thread."""
+
+    own: _OwnGenerators | None = None
+    """None while it uses the global ones."""
+
+
+_this = _ThisThread()
+_one_run = threading.RLock()
+os.register_at_fork(after_in_child=lambda: globals().update(_one_run=threading.RLock()))
+
+
+def other_threads() -> list[str]:
+    """The names of the threads that might use the global generators too."""
+
+    def is_known(thread: threading.Thread) -> bool:
+        target = getattr(thread, "_target", None)
+        origins = thread.name, type(thread).__module__, str(getattr(target, "__module__", ""))
+        return any(origin.partition(".")[0] in NEVER_DRAW for origin in origins)
+
+    current = threading.current_thread()
+    return [each.name for each in threading.enumerate() if not (each is current or is_known(each))]
+
 
 def seed_globals(seed: int) -> None:
-    torch.default_generator.manual_seed(seed)
+    """Seed the generators that users' code draws from within `run_generators`."""
+    for_torch, for_numpy, for_python = _this.own.generators if _this.own else GLOBAL
+    for_torch.manual_seed(seed)
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed(seed)
-    np.random.seed(seed % 2**32)
-    random.seed(seed)
+    for_numpy.seed(seed % 2**32)
+    for_python.seed(seed)
+
+
+@contextmanager
+def run_generators() -> Iterator[None]:
+    """The context for users' code, in which it draws from what `seed_globals` has seeded."""
+    if _this.own is None or _this.own.is_applied:
+        yield
+    else:
+        with _this.own.applied():
+            yield
 
 
 def global_state() -> tuple[object, ...]:
-    """A value that changes whenever one of the generators is drawn from."""
-    on_gpu = [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []
-    tensors = [state.numpy().tobytes() for state in (torch.get_rng_state(), *on_gpu)]
-    _, words, *position = np.random.get_state()
-    return (*tensors, np.asarray(words).tobytes(), *position, random.getstate())
+    """A value that changes whenever users' code draws from one of the run's generators."""
+    own = _this.own
+    for_torch, for_numpy, for_python = own.generators if own else GLOBAL
+    _, words, *position = for_numpy.get_state()
+    arrays = for_torch.get_state().numpy().tobytes(), np.asarray(words).tobytes()
+    return (*arrays, *position, for_python.getstate(), own.gpu_draws if own else _gpu_state())
+
+
+def is_isolated() -> bool:
+    """Whether the run has generators of its own."""
+    return _this.own is not None
+
+
+def is_exposed() -> bool:
+    """Whether another thread could change the numbers that the run draws."""
+    return bool(other_threads()) and (_this.own is None or _this.own.gpu_draws > 0)
+
+
+def use_global_generators() -> None:
+    """End the run's isolation, for code that holds a global generator itself."""
+    _this.own = None
 
 
 @contextmanager
 def preserved_globals() -> Iterator[None]:
-    numpy_state, python_state = np.random.get_state(), random.getstate()
+    """The context of a run, which leaves the global generators as it found them.
+
+    Runs in several threads take turns, since torch's tracer and settings are process-wide too.
+    """
     devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-    try:
-        with torch.random.fork_rng(devices):
+    with _one_run:
+        states = GLOBAL[0].get_state(), GLOBAL[1].get_state(), GLOBAL[2].getstate()
+        on_gpu = {device: torch.cuda.get_rng_state(device) for device in devices}
+        outer = _this.own
+        _this.own = _OwnGenerators() if outer or other_threads() else None
+        try:
             yield
-    finally:
-        np.random.set_state(numpy_state)
-        random.setstate(python_state)
+        finally:
+            if _this.own is None:  # Or it would make other threads repeat their draws.
+                GLOBAL[0].set_state(states[0])
+                GLOBAL[1].set_state(states[1])
+                GLOBAL[2].setstate(states[2])
+            for device, state in on_gpu.items():
+                torch.cuda.set_rng_state(state, device)
+            _this.own = outer
+
+
+def _gpu_state() -> bytes:
+    return torch.cuda.get_rng_state().numpy().tobytes() if torch.cuda.is_initialized() else b""

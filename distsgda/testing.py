@@ -14,6 +14,7 @@ from torch import Tensor
 
 from distsgda.algorithms import Algorithm
 from distsgda.comm.rendezvous import is_launched
+from distsgda.errors import DivergedError, InputError
 from distsgda.problems.problem import Problem
 from distsgda.runs.result import Result
 from distsgda.training.execution import execute
@@ -27,8 +28,9 @@ LAYOUT_TOLERANCE = 1e-9
 _COUPLING, _OFFSET = 0.5, 0.5
 _MATRIX = np.array([[1, _COUPLING], [-_COUPLING, 1]])
 """The linear part of the field, in each coordinate of the quadratic games here."""
+_QUADRATIC = {"name": "quadratic", "coupling": _COUPLING, "offset": _OFFSET, "curvature": 1.0}
 _DEFAULTS = {
-    "problem": {"name": "quadratic", "coupling": _COUPLING, "offset": _OFFSET, "curvature": 1.0},
+    "problem": _QUADRATIC,
     "topology": "ring",
     "workers": 8,
     "rounds": 12,
@@ -60,6 +62,7 @@ def check_algorithm(algorithm: Rule, by_hand: ByHand | None = None, **settings: 
         check_first_step(algorithm, by_hand)
     check_convergence_and_twins(algorithm, **settings)
     check_layouts_and_resume(algorithm, **settings)
+    check_tracking(algorithm, **settings)
 
 
 def check_first_step(algorithm: Rule, by_hand: ByHand) -> None:
@@ -102,6 +105,32 @@ def check_layouts_and_resume(algorithm: Rule, **settings: Any) -> None:
         same = {"replicates": {"seeds": 2}, "checkpoints": True, "out": whole.folder.parent / "two"}
         run(rounds=whole.summary["round"] // 2 + 1, **same)
         _compare(_figures(run(**same)), _figures(whole), 0, "The resumed run differs")
+
+
+def check_tracking(algorithm: Rule, **settings: Any) -> None:
+    """With tracking and unlike shards, it ends near where it does without, unless it refuses that.
+
+    One local step a round is the hardest case, since the correction then changes with every step.
+    """
+    kept = {key: settings[key] for key in ("lr", "lr_dual", "schedule") if key in settings}
+    hard = {"local_steps": 1, "rounds": 200, "batch_size": "full", "shadow": "off", "workers": 4}
+    hard |= {"problem": _QUADRATIC | {"radius": None}, "topology": "complete", "eval_every": 200}
+    with _runs(algorithm, hard | kept) as run:
+        try:
+            tracked = run(correction="tracking").summary["metrics"]
+        except DivergedError as error:
+            raise AssertionError("The rule diverges with tracking.") from error
+        except InputError as error:
+            if "correction=tracking" in str(error):
+                return
+            raise
+        plain = run().summary["metrics"]
+    scale = plain["distance_from_start"]
+    if not (
+        abs(tracked["distance_from_start"] - scale) <= 0.1 * scale
+        and tracked["consensus"] <= plain["consensus"] + 0.1 * scale
+    ):
+        raise AssertionError("With tracking, the rule ends far from where it does without.")
 
 
 def check_ranks(algorithm: Rule, **settings: Any) -> None:

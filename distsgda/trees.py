@@ -1,11 +1,6 @@
-"""Nested tuples, lists and dicts of tensors.
+"""Nested tuples, lists and dicts of tensors."""
 
-torch has no public name for these functions yet, so this is the one place that imports them.
-"""
+from distsgda._torch import pytree
 
-from torch.utils._pytree import tree_flatten as flatten
-from torch.utils._pytree import tree_leaves as leaves
-from torch.utils._pytree import tree_map as map
-from torch.utils._pytree import tree_unflatten as unflatten
-
-__all__ = ["flatten", "leaves", "map", "unflatten"]
+flatten, unflatten = pytree.tree_flatten, pytree.tree_unflatten
+leaves, map = pytree.tree_leaves, pytree.tree_map

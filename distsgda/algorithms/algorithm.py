@@ -43,7 +43,13 @@ class Algorithm:
     gradients_per_step: ClassVar[int] = 1
     """How often `step` evaluates the field, so that rules can be compared at equal cost."""
     allows_tracking: ClassVar[bool] = True
-    """False if a step's length is not proportional to the field, which tracking assumes."""
+    """False to refuse tracking, as for a rule whose step is not proportional to the field."""
+    moves_by_field: ClassVar[bool] = False
+    """True if each step is `step.move(z, H)`, with every entry of H from this step's `field`.
+
+    Tracking then reads its direction off the distance moved. Otherwise it averages the fields,
+    since a rule that magnifies changes in the field would magnify the correction in every round.
+    """
 
     def init(self, z: Point) -> State:
         """The state at the start point."""

@@ -13,6 +13,8 @@ from distsgda.errors import InputError
 class SGDA(Algorithm):
     """z ← z − ηH(z): both gradients at the old point."""
 
+    moves_by_field = True
+
     def step(self, z: Point, state: State, step: Step) -> tuple[Point, State]:
         return step.move(z, step.field(z)), state
 
@@ -22,6 +24,7 @@ class Alternating(Algorithm):
     """x steps first, then y steps with its gradient at the new x."""
 
     gradients_per_step = 2
+    moves_by_field = True
 
     def step(self, z: Point, state: State, step: Step) -> tuple[Point, State]:
         halfway = Point(step.move(z, step.field(z)).x, z.y)
@@ -33,6 +36,7 @@ class Extragradient(Algorithm):
     """z ← z − ηH(z − ηH(z)), on the same batch twice."""
 
     gradients_per_step = 2
+    moves_by_field = True
 
     def step(self, z: Point, state: State, step: Step) -> tuple[Point, State]:
         ahead = step.move(z, step.field(z))
@@ -58,6 +62,7 @@ class SGDAPlus(Algorithm):
 
     period: int = 5
     gradients_per_step = 2
+    moves_by_field = True
 
     def __post_init__(self) -> None:
         if self.period < 1:

@@ -15,6 +15,7 @@ from torch.fx import GraphModule
 
 from distsgda import trees
 from distsgda.config import Config
+from distsgda.engine.cache import cache_folder
 from distsgda.engine.compiling import compile_kernel, has_compiler
 from distsgda.engine.draws import Draw, Draws
 from distsgda.engine.folding import folded
@@ -26,6 +27,7 @@ from distsgda.engine.step import LocalStep, assign
 from distsgda.engine.tracing import DRAWS, Untraceable, trace_step
 from distsgda.engine.trial import Trial
 from distsgda.errors import InputError
+from distsgda.out_of_memory import raise_if_out_of_memory
 
 LARGE_MODEL = 100_000
 """Entries of one replica above which a stack no longer stays in the cache."""
@@ -54,7 +56,7 @@ class Choice:
 
 @dataclass(frozen=True)
 class _Watched:
-    """For a step that keeps values in Python, which may begin to matter in any round."""
+    """An engine that repeats a trial step after each round, and stops if the result changes."""
 
     engine: Engine
     trial: Trial
@@ -86,7 +88,10 @@ class Workshop:
         """`earlier` is the engine of the checkpoint that the run resumes from, or "auto"."""
         wanted = earlier if setting == "auto" else setting
         try:
-            return self._plain() if wanted == "loop" else self._fast(wanted)
+            if wanted == "loop":
+                return self._plain()
+            with cache_folder():
+                return self._fast(wanted)
         except Untraceable as obstacle:
             if setting == "auto" != wanted:
                 return self.choose("auto", "auto")
@@ -98,9 +103,7 @@ class Workshop:
 
     def _plain(self, reason: str | None = None) -> Choice:
         loop = Loop(self.step, self.stacks, self.table)
-        return Choice(
-            _Watched(loop, self.trial) if self.trial.keeps_state else loop, "loop", reason
-        )
+        return Choice(_Watched(loop, self.trial) if self.trial.may_change else loop, "loop", reason)
 
     def _fast(self, wanted: str) -> Choice:
         graph = self._everywhere(self._trace)
@@ -190,6 +193,7 @@ class Workshop:
         except Untraceable as error:
             obstacle = str(error)
         except Exception as error:  # The plain step has run, so the fault lies in the fast path.
+            raise_if_out_of_memory(error)
             obstacle = f"torch could not transform it ({str(error).partition(chr(10))[0][:120]})"
         for found in filter(None, self.gather(obstacle)):
             raise Untraceable(found)

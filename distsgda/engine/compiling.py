@@ -13,6 +13,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import cycle
+from operator import attrgetter
 from pathlib import Path
 from types import FunctionType, MethodType
 from typing import Any
@@ -22,7 +23,10 @@ from filelock import FileLock
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from distsgda import _torch
+from distsgda.engine.cache import cache_folder, remove_damaged
 from distsgda.engine.stacked import Kernel
+from distsgda.out_of_memory import raise_if_out_of_memory
 
 OPTIONS = {
     # The engine builds every argument itself, and checks the kernel before it is used.
@@ -46,46 +50,71 @@ def compile_kernel(
     graph: GraphModule, arguments: list[Tensor], columns: range, threads: int
 ) -> Kernel:
     """`columns` are the places of the table's tensors among the arguments. It runs once on them."""
-    from torch._subclasses import FakeTensorMode
-    from torch.fx.experimental.symbolic_shapes import ShapeEnv
-
     from distsgda.engine.hints import add_hints  # Inductor takes seconds to import.
 
     graph = GraphModule(graph, copy.deepcopy(graph.graph))
+    constants = _constants_as_inputs(graph)
+    arguments = [*arguments, *constants]
     inputs = graph.graph.find_nodes(op="placeholder")
     tables = [node for node in inputs[columns.start : columns.stop] if _is_only_indexed(node)]
     add_hints(graph.graph, tables)
-    graph.recompile()
-    with FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True):
+    graph = GraphModule(graph, graph.graph)  # It keeps only the attributes that the graph reads.
+    with _torch.FakeTensorMode(shape_env=_torch.ShapeEnv(), allow_non_fake_inputs=True):
         examples = [_stand_in(t, node in tables) for t, node in zip(arguments, inputs, strict=True)]
     is_cached = sum(leaf.nbytes for leaf in arguments[: columns.start]) <= CACHED_BYTES
-    return _keeping_buffers(_build(graph, examples, threads, is_cached), arguments)
+    call = _build_in_cache(graph, examples, threads, is_cached)
+    kernel = _keeping_buffers(call, arguments)
+    return (lambda given: kernel([*given, *constants])) if constants else kernel
+
+
+def _constants_as_inputs(module: GraphModule) -> list[Tensor]:
+    """Make the tensors that a loss closes over the graph's last inputs, and return them."""
+    graph, constants = module.graph, []
+    for node in graph.find_nodes(op="get_attr"):
+        constants.append(attrgetter(node.target)(module).detach())
+        with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
+            given = graph.placeholder(f"constant{len(constants)}")
+        given.meta["val"] = constants[-1]
+        node.replace_all_uses_with(given)
+        graph.erase_node(node)
+    return constants
+
+
+def _build_in_cache(
+    graph: GraphModule, examples: list[Tensor], threads: int, is_cached: bool
+) -> MethodType:
+    form = f"{graph.code}{[example.shape for example in examples]}{threads}"
+    name = f"distsgda-{hashlib.sha256(form.encode()).hexdigest()[:16]}"
+    with cache_folder() as folder:
+        remove_damaged(folder)
+        was_built = (folder / name).exists()
+        try:
+            with _first_alone(folder / name):
+                return _build(graph, examples, threads, is_cached)
+        except Exception as error:
+            raise_if_out_of_memory(error)
+            if not (was_built or isinstance(error, OSError)):
+                raise
+    with cache_folder(fresh=True):  # The fault lies in the cache, and not in the graph.
+        _torch.clear_caches()
+        return _build(graph, examples, threads, is_cached)
 
 
 def _build(graph: GraphModule, examples: list[Tensor], threads: int, is_cached: bool) -> MethodType:
-    from torch._functorch import config as autograd_config
-    from torch._inductor.choices import InductorChoices
-    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
-    from torch._inductor.runtime.cache_dir_utils import cache_dir
-    from torch._inductor.virtualized import V
-
     from distsgda.engine.hints import FetchingFirst
 
     built: list[Any] = []
 
     def keep(*inputs: Any, **options: Any) -> Any:
-        built.append(compile_fx_inner(*inputs, **options))
+        built.append(_torch.compile_fx_inner(*inputs, **options))
         return built[0]
 
-    form = f"{graph.code}{[example.shape for example in examples]}{threads}"
-    name = hashlib.sha256(form.encode()).hexdigest()[:16]
     with (
-        _first_alone(Path(cache_dir()) / f"distsgda-{name}"),
         torch.no_grad(),
-        autograd_config.patch(enable_autograd_cache=False),
-        V.set_choices_handler(FetchingFirst() if is_cached else InductorChoices()),
+        _torch.config.patch(enable_autograd_cache=False),
+        _torch.V.set_choices_handler(FetchingFirst() if is_cached else _torch.InductorChoices()),
     ):
-        compile_fx(graph, examples, keep, OPTIONS | {"cpp.threads": threads})
+        _torch.compile_fx(graph, examples, keep, OPTIONS | {"cpp.threads": threads})
     return built[0].current_callable
 
 

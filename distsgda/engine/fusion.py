@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import has_side_effect
 
-from distsgda import products
+from distsgda import _torch, products
 from distsgda.engine.tracing import aten, base_of, tidied
 from distsgda.engine.trimming import trim
 
@@ -62,7 +62,7 @@ class _Writer:
         # Work that is put off to the end must not move past an operation that changes a tensor.
         self.movable: set[Node] = set()
         for node in reversed(graph.nodes):
-            if getattr(getattr(node.target, "_schema", None), "is_mutable", False):
+            if _torch.is_mutating(node.target):
                 break
             self.movable.add(node)
 

@@ -4,11 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._inductor.choices import InductorChoices
-from torch._inductor.dependencies import MemoryDep
-from torch._inductor.inductor_prims import force_stride_order
 from torch.fx import Graph, Node
 
+from distsgda._torch import UNSAFE_INDEX, InductorChoices, MemoryDep, force_stride_order
 from distsgda.engine.tracing import aten
 
 WIDE_BROADCAST = 16
@@ -36,7 +34,7 @@ def add_hints(graph: Graph, tables: list[Node]) -> None:
     and their factors are stored with the replicas innermost, which leaves the features.
     """
     for lookup in [user for table in tables for user in table.users]:
-        lookup.target = aten._unsafe_index.Tensor  # Our own rows need no range check.
+        lookup.target = UNSAFE_INDEX  # Our own rows need no range check.
         rows = lookup.all_input_nodes[-1]
         if _value(lookup).ndim > _value(rows).ndim and _value(rows).shape[-1] > 1:
             _store(rows, lookup, reverse=True)

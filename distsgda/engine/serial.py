@@ -73,7 +73,7 @@ class InPlace(Serial):
         threads = torch.get_num_threads()
         # A thread count set inside a thread applies to that thread alone.
         self.pool = (
-            ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,))
+            ThreadPoolExecutor(threads, __name__, initializer=torch.set_num_threads, initargs=(1,))
             if 1 < threads <= len(self.leaves)
             else None
         )

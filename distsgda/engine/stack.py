@@ -23,6 +23,8 @@ class Slot:
     start: Tensor | None = None
     """None stands for zeros."""
     mixed: bool = False
+    summed: bool = False
+    """For tracking's u: whether the steps add it up, or it follows from the distance moved."""
 
 
 def mixed_width(slots: dict[str, Slot]) -> int:

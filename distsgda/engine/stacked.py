@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from distsgda import trees
+from distsgda import _torch, trees
 from distsgda.data.rows import Rows, take
 from distsgda.engine.draws import Draw, Draws
 from distsgda.engine.eager import as_function
 from distsgda.engine.stack import Stack
 from distsgda.engine.step import REPLICA_AXES, Given
 from distsgda.engine.tracing import aten, tidied, trace
+from distsgda.out_of_memory import raise_if_out_of_memory
 
 Kernel = Callable[[list[Tensor]], object]
 """Takes a list of a stack's leaves, the table's columns, the rows drawn and what else is given."""
@@ -66,7 +67,8 @@ def vectorise(step: GraphModule, stack: Stack, table: Rows, example: Draw) -> Gr
     decompositions = {aten.bmm.default: _thin_bmm}
     try:
         kernel = trace(partial(whole, one), *arguments, decomposition_table=decompositions)
-    except RuntimeError:
+    except RuntimeError as error:
+        raise_if_out_of_memory(error)
         # vmap cannot add each replica's term to one tensor, as in `total += term`.
         pure = torch.func.functionalize(one)
         kernel = trace(partial(whole, pure), *arguments, decomposition_table=decompositions)
@@ -87,7 +89,7 @@ def _thin_bmm(left: Tensor, right: Tensor) -> Tensor:
 
 def _pruned(graph: GraphModule) -> GraphModule:
     """Drop the reshapes to the same shape that vmap leaves behind: each costs a call."""
-    reshapes = (aten.view.default, aten._unsafe_view.default, aten.expand.default)
+    reshapes = (aten.view.default, _torch.UNSAFE_VIEW, aten.expand.default)
     for node in graph.graph.nodes:
         if node.target in reshapes and node.meta["val"].shape == node.args[0].meta["val"].shape:
             node.replace_all_uses_with(node.args[0])

@@ -12,6 +12,7 @@ from distsgda.data.rows import Batch
 from distsgda.engine.stack import BUFFERS, CORRECTION, DIRECTION, RECENT_SUM, Slot, Z
 from distsgda.errors import InputError
 from distsgda.problems.game import Game
+from distsgda.seeding import run_generators
 
 STATE = "state."
 
@@ -48,7 +49,8 @@ class LocalStep:
             BUFFERS: Slot(game.buffers, game.start_buffers, mixed=True),
         }
         z = game.point(list(trained.views(game.start).values()))
-        state = rule.init(z)
+        with run_generators():
+            state = rule.init(z)
         if not isinstance(state, dict):
             raise InputError("The algorithm's init must return a dict of Points.")
         if unknown := set(rule.mixed) - set(state):
@@ -63,17 +65,21 @@ class LocalStep:
             self.slots[RECENT_SUM] = Slot(trained)
         if tracking:
             self.slots[CORRECTION] = Slot(trained)
-            self.slots[DIRECTION] = Slot(trained, mixed=True)
+            self.slots[DIRECTION] = Slot(trained, mixed=True, summed=not rule.moves_by_field)
 
     def __call__(self, leaves: Sequence[Tensor], batch: Batch, given: Given) -> list[Tensor]:
         game = self.game
         points, buffers = self._parse(leaves)
-        z = points[Z]
+        z, fields = points[Z], []
 
         def field(at: Point) -> Point:
             # A copy, since a loss that changed its noise in place would change its twin's too.
             direction = game.field(at, buffers, batch, *(part.clone() for part in given.noise))
-            return direction + points[CORRECTION] if CORRECTION in points else direction
+            if CORRECTION not in points:
+                return direction
+            if self.slots[DIRECTION].summed:  # Its own copy, which the rule cannot change.
+                fields.append(direction + points[CORRECTION])
+            return direction + points[CORRECTION]
 
         lr_x, lr_y = given.rates.unbind()
         lr = Point(dict.fromkeys(z.x, lr_x), dict.fromkeys(z.y, lr_y))
@@ -81,11 +87,17 @@ class LocalStep:
         if RECENT_SUM in points:
             points[RECENT_SUM] += z
         step = Step(field, game.project, lr, given.earlier_steps, noise)
-        return self._render(points, buffers, self.rule.step(z, _state(points), step))
+        with game.running():
+            outcome = self.rule.step(z, _state(points), step)
+        for evaluated in fields:
+            points[DIRECTION] += lr / len(fields) * evaluated
+        return self._render(points, buffers, outcome)
 
     def end_round(self, leaves: Sequence[Tensor], round: int) -> list[Tensor]:
         points, buffers = self._parse(leaves)
-        return self._render(points, buffers, self.rule.end_round(points[Z], _state(points), round))
+        with self.game.running():
+            outcome = self.rule.end_round(points[Z], _state(points), round)
+        return self._render(points, buffers, outcome)
 
     def _parse(self, leaves: Sequence[Tensor]) -> tuple[dict[str, Point], dict[str, Tensor]]:
         rest = iter(leaves)

@@ -7,17 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.fx import GraphModule, Node
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from distsgda import trees
+from distsgda import _torch, trees
 
 aten = torch.ops.aten
 BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default)
 _UNDECLARED_VIEWS = (
-    aten._unsafe_view.default,
+    _torch.UNSAFE_VIEW,
     aten.unsafe_split.Tensor,
     aten.unsafe_split_with_sizes.default,
 )
@@ -40,21 +37,24 @@ def trace(function: Callable[..., Any], *arguments: Any, **options: Any) -> Grap
         return function(*trees.unflatten(list(inputs), nesting))
 
     with _quiet():
-        graph = make_fx(flat, **options)(*tensors)
+        graph = _torch.make_fx(flat, **options)(*tensors)
     for node in list(graph.graph.nodes):
         if node.target in (aten.detach.default, aten.alias.default):
             node.replace_all_uses_with(node.args[0])
+    for node in reversed(graph.graph.nodes):
+        if getattr(node.target, "namespace", None) == "profiler":  # As DataParallel leaves.
+            graph.graph.erase_node(node)
     return tidied(graph)
 
 
 def trace_step(step: Callable[..., Any], leaves: list[Tensor], *others: Any) -> GraphModule:
     """Trace on tensors without values, so that no value of the example can be baked in."""
-    options = {"tracing_mode": "fake", "_allow_non_fake_inputs": True}
+    options = _torch.WITHOUT_VALUES
     try:
         graph = trace(step, leaves, *others, decomposition_table=_FOR_VMAP, **options)
-    except (GuardOnDataDependentSymNode, DataDependentOutputException) as error:
+    except (_torch.GuardOnDataDependentSymNode, _torch.DataDependentOutputException) as error:
         raise Untraceable(READS_VALUES) from error
-    except DynamicOutputShapeException as error:
+    except _torch.DynamicOutputShapeException as error:
         raise Untraceable(SHAPES_VARY) from error
     homes = {_home(node) for node in graph.graph.find_nodes(op="placeholder")[: len(leaves)]}
     changed = set()
@@ -80,7 +80,7 @@ def tidied(graph: GraphModule) -> GraphModule:
 
 
 def written_by(node: Node) -> list[Node]:
-    declared = getattr(getattr(node.target, "_schema", None), "arguments", ())
+    declared = _torch.declared_arguments(node.target)
     given = dict(zip((each.name for each in declared), node.args, strict=False)) | node.kwargs
     written = [given.get(each.name) for each in declared if each.is_write]
     return [target for target in trees.leaves(written) if isinstance(target, Node)]
@@ -109,7 +109,7 @@ def _check_replayable(node: Node) -> None:
 
 def _home(node: Node) -> int:
     """Nodes with the same home are views of one tensor."""
-    return node.meta["val"].untyped_storage()._cdata
+    return _torch.storage_id(node.meta["val"])
 
 
 def _copy_views(step: GraphModule, homes: set[int]) -> None:
@@ -141,9 +141,8 @@ def _quiet() -> Iterator[None]:
     """Torch logs a failed trace with a stack dump, and warns where vmap has to loop."""
     previous = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
-    torch._C._functorch._set_vmap_fallback_warning_enabled(False)  # type: ignore[attr-defined]
     try:
-        yield
+        with _torch.without_vmap_warnings():
+            yield
     finally:
-        torch._C._functorch._set_vmap_fallback_warning_enabled(True)  # type: ignore[attr-defined]
         logging.disable(previous)

@@ -1,5 +1,6 @@
 """A few plain steps before training, which show how the step behaves and what it should give."""
 
+import warnings
 from collections.abc import Sequence
 from itertools import islice
 from typing import Any
@@ -8,13 +9,15 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
+from distsgda import seeding
 from distsgda.data.rows import Rows
+from distsgda.engine.cache import cache_folder
 from distsgda.engine.draws import Draw, Draws
 from distsgda.engine.stack import Z
 from distsgda.engine.step import STATE, LocalStep
 from distsgda.errors import InputError
 from distsgda.problems.originals import refuse_originals
-from distsgda.problems.reach import Reach
+from distsgda.problems.python_state import PythonState
 from distsgda.seeding import global_state, seed_globals
 
 LEAST_RATES = (0.01, 0.007)
@@ -32,6 +35,7 @@ class Trial:
     itself, and a rule's state has no effect yet.
     """
 
+    @cache_folder()  # Users' code may import torch's compiler, as activation checkpointing does.
     def __init__(self, step: LocalStep, table: Rows, draws: Draws) -> None:
         self.step, self.table, self.size = step, table, draws.batch_sizes[0]
         self.seed = draws.loss_seeds(1)[0]
@@ -43,29 +47,41 @@ class Trial:
         refuse_originals(step.game, batch, *given.noise)
 
         self.is_random = False
-        self.before = self._take(nearby, first)
-        state = step.game.reach(step.rule).digest
-        self.expected = self._take(self.before, self.draw)
-        self.keeps_state = step.game.reach(step.rule).digest != state
         self._first = nearby, first
-        for _ in range(REPEATS_WITH_STATE if self.keeps_state else 1):
+        self.before = self._take(nearby, first)
+        if seeding.is_isolated() and self._needs_global_generators():
+            seeding.use_global_generators()
+            self.before = self._take(nearby, first)
+        state = step.game.python_state(step.rule)
+        self.expected = self._take(self.before, self.draw)
+        self.keeps_state = step.game.python_state(step.rule).may_differ_from(state)
+        self.may_change = self.keeps_state or (self.is_random and seeding.is_exposed())
+        """Whether the same step could give another result later in the run."""
+        for _ in range(REPEATS_WITH_STATE if self.may_change else 1):
             self.require_same_again()
-        if not self.keeps_state:
+        if not self.may_change:
             del self._first  # Nothing asks again, and it is as large as a replica.
         self._check_round_end()
+        self._point_out_missing_gradients(first.given.rates)
 
     def arguments(self) -> tuple[Any, ...]:
         return self._arguments(self.before, self.draw)
 
     def require_same_again(self) -> None:
         """Twins take turns with one Python function, so its memory would pass for instability."""
-        again = self._take(*self._first)
-        if not all(map(_identical, again, self.before)):
-            raise InputError(
-                "The same step gave two results, so the loss or the rule depends on a counter, a "
-                "stored tensor or an unseeded generator, which all workers and twins would share. "
-                "Keep such values in a module's buffer or in the rule's state."
+        if self._repeats():
+            return
+        message = (
+            "The same step gave two results, so the loss or the rule depends on a counter, an "
+            "iterator, a stored tensor or an unseeded generator, which all workers and twins would "
+            "share. Keep such values in a module's buffer or in the rule's state."
+        )
+        if self.is_random and seeding.is_exposed():
+            message += (
+                f" Or another thread ({', '.join(seeding.other_threads())}) draws from a global "
+                "generator that the step uses: give the step or that thread a generator of its own."
             )
+        raise InputError(message)
 
     def accepts(self, found: Sequence[Tensor]) -> bool:
         """Whether each tensor has changed as it should, however small the change is."""
@@ -79,6 +95,27 @@ class Trial:
                 if not error <= tolerance * (change + floor) + rounding * value:
                     return False
         return True
+
+    def _repeats(self) -> bool:
+        return all(map(_identical, self._take(*self._first), self.before))
+
+    def _needs_global_generators(self) -> bool:
+        """As after `from random import gauss`, whose draws no generator of the run's can serve."""
+        reached = self.step.game.python_state(self.step.rule).objects
+        return any(id(shared) in reached for shared in seeding.GLOBAL) or not self._repeats()
+
+    def _point_out_missing_gradients(self, rates: Tensor) -> None:
+        """Not a refusal, since a player may be unused on purpose, or only on some batches."""
+        game = self.step.game
+        waiting = {name[0] for name in game.trained.spans} - game.with_gradient
+        for player, rate in zip("xy", rates.tolist(), strict=True):
+            if player in waiting and rate > 0:
+                loss = "primal_loss" if player == "x" and game.problem.primal_loss else "loss"
+                warnings.warn(
+                    f"{player} gets no gradient from the {loss}, and so will not learn: look for "
+                    f".detach() or torch.no_grad(). If {player} is not needed, give {player}={{}}.",
+                    stacklevel=1,
+                )
 
     def _arguments(self, leaves: Sequence[Tensor], draw: Draw) -> tuple[Any, ...]:
         batch = self.table.take(draw.rows[0][0, : self.size])
@@ -113,9 +150,9 @@ class Trial:
         """It acts on each side in turn, outside the seeded loop."""
         rule = self.step.rule
         if rule.acts_at_round_end:
-            earlier = global_state(), Reach(rule).digest
+            generators, state = global_state(), PythonState(rule).digest
             self.step.end_round([leaf.clone() for leaf in self.before], 1)
-            if (global_state(), Reach(rule).digest) != earlier:
+            if (global_state(), PythonState(rule).digest) != (generators, state):
                 raise InputError(
                     "The algorithm's end_round draws random numbers or keeps values in Python, "
                     "which would tell twins apart: keep step.noise, or the values, in the state."

@@ -9,12 +9,16 @@ from torch import Tensor
 
 from distsgda.algorithms import Point
 from distsgda.errors import InputError
+from distsgda.out_of_memory import raise_if_out_of_memory
 from distsgda.problems.generators import following_torch, private_generators
 from distsgda.problems.packing import Packing
 from distsgda.problems.players import Players, can_be_mixed, holding, tensors_of, trained_tensors
+from distsgda.problems.precision import DefaultDtype
 from distsgda.problems.problem import Problem
 from distsgda.problems.projections import Tensors, project
+from distsgda.problems.python_state import PythonState
 from distsgda.problems.reach import Reach
+from distsgda.seeding import run_generators
 
 _FUNCTIONS = ("loss", "primal_loss", "metrics", "scores", "pictures", "project_x", "project_y")
 
@@ -46,12 +50,22 @@ class Game:
         self.frozen = {name: t.detach() for name, t in own.items() if id(t) not in swapped}
         """What all replicas share: frozen parameters, and buffers that cannot be averaged."""
         self._generators = private_generators(self.reach().objects.values())
+        self._default_dtype, self._is_running = DefaultDtype(dtype), False
+        self.with_gradient: set[str] = set()
+        """The players, of "x" and "y", that autograd has reached in some call of `field`."""
 
-    def reach(self, *more: Any) -> Reach:
+    def reach(self) -> Reach:
         """What the problem's functions and the run's modules can reach."""
+        return Reach(*self._roots())
+
+    def python_state(self, *more: Any) -> PythonState:
+        """The values that those, and the objects in `more`, hold at this moment."""
+        return PythonState(*self._roots(*more))
+
+    def _roots(self, *more: Any) -> tuple[list[Any], set[int]]:
         functions = [getattr(self.problem, name) for name in _FUNCTIONS]
         weights = {id(parameter) for parameter in self.players.parameters()}
-        return Reach([functions, self.players, more], weights)
+        return [functions, self.players, more], weights
 
     def point(self, tensors: Sequence[Tensor]) -> Point:
         """The trained tensors, given in packing order, by player and name."""
@@ -104,10 +118,11 @@ class Game:
     ) -> Any:
         """`function(x, y, *arguments)` at z. Entries of `buffers` are replaced by their updates."""
         private = following_torch(self._generators) if self._generators else nullcontext()
-        with self.precision(), private:
+        with self.running(), private:
             try:
                 return self._call(function, z, buffers, *arguments)
             except RuntimeError as error:
+                raise_if_out_of_memory(error)
                 if "require grad" not in str(error) or any(t.requires_grad for t in z.tensors()):
                     raise
             # A penalty on the parameters' own gradients needs them even for its value.
@@ -121,9 +136,9 @@ class Game:
         # Within the call, since a checkpointed module runs again during the backward pass.
         def differentiate(*given: Any) -> Point:
             if problem.primal_loss is None:
-                return _gradient(problem.loss(*given), at)
-            dual = _gradient(problem.loss(*given), Point({}, at.y)).y
-            return Point(_gradient(problem.primal_loss(*given), Point(at.x, {})).x, dual)
+                return self._gradient(problem.loss(*given), at)
+            dual = self._gradient(problem.loss(*given), Point({}, at.y)).y
+            return Point(self._gradient(problem.primal_loss(*given), Point(at.x, {})).x, dual)
 
         with torch.enable_grad():
             gradient = self.call(differentiate, at, buffers, *arguments)
@@ -152,13 +167,24 @@ class Game:
         return result
 
     @contextmanager
-    def precision(self) -> Iterator[None]:
-        """Tensors that a function makes, as by torch.randn or from integers, take the run's dtype.
+    def running(self) -> Iterator[None]:
+        """The context for users' code, with the run's generators and default dtype in this thread.
 
-        A traced step needs it too, since its graph does not record the default.
+        Tensors that a function makes, as by torch.randn or from integers, take the run's dtype.
         """
-        default = torch.get_default_dtype()
-        torch.set_default_dtype(self.dtype)
+        if self._is_running:
+            yield
+            return
+        self._is_running = True
+        try:
+            with self.precision(), run_generators(), self._default_dtype.applied():
+                yield
+        finally:
+            self._is_running = False
+
+    @contextmanager
+    def precision(self) -> Iterator[None]:
+        """Adds the remedy to an error about mixing float32 with float64."""
         try:
             yield
         except RuntimeError as error:
@@ -170,23 +196,26 @@ class Game:
                 if note not in getattr(error, "__notes__", ()):
                     error.add_note(note)
             raise
-        finally:
-            torch.set_default_dtype(default)
 
     def _restored(self, name: str, buffer: Tensor) -> Tensor:
         """A copy in the buffer's own type. Rows hold counters as floats, which mixing can blur."""
         dtype = self._buffer_types[name]
         return buffer.clone() if dtype.is_floating_point else buffer.round().to(dtype)
 
-
-def _gradient(loss: Any, z: Point) -> Point:
-    if not isinstance(loss, Tensor) or loss.numel() != 1:
-        found = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
-        raise InputError(f"The loss must return one number as a tensor, not {found}: use .mean().")
-    if not z.tensors() or not loss.requires_grad:
-        return z.map(torch.zeros_like)
-    gradients = iter(torch.autograd.grad(loss, z.tensors(), materialize_grads=True))
-    return z.map(lambda _: next(gradients).to_dense())  # An embedding's may be sparse.
+    def _gradient(self, loss: Any, z: Point) -> Point:
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            found = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+            raise InputError(
+                f"The loss must return one number as a tensor, not {found}: use .mean()."
+            )
+        if not z.tensors() or not loss.requires_grad:
+            return z.map(torch.zeros_like)
+        gradients = torch.autograd.grad(loss, z.tensors(), allow_unused=True)
+        owners = "x" * len(z.x) + "y" * len(z.y)
+        self.with_gradient |= {o for o, g in zip(owners, gradients, strict=True) if g is not None}
+        rest = iter(gradients)
+        # An embedding's may be sparse.
+        return z.map(lambda t: torch.zeros_like(t) if (g := next(rest)) is None else g.to_dense())
 
 
 def _differentiable(tensor: Tensor) -> Tensor:

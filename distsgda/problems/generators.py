@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from distsgda.seeding import GLOBAL
+
 Generator = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
-_GLOBAL = (torch.default_generator, np.random.rand.__self__, random.random.__self__)  # type: ignore[attr-defined]
 
 
 def private_generators(objects: Iterable[Any]) -> list[Generator]:
@@ -23,7 +24,7 @@ def private_generators(objects: Iterable[Any]) -> list[Generator]:
         for value in objects
         if isinstance(value, Generator)
         and not isinstance(value, random.SystemRandom)
-        and not any(value is shared for shared in _GLOBAL)
+        and not any(value is shared for shared in GLOBAL)
     ]
 
 

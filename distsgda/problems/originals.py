@@ -7,9 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from distsgda import trees
+from distsgda import _torch, trees
 from distsgda.errors import InputError
 from distsgda.problems.game import Game
 from distsgda.problems.players import tensors_of
@@ -48,7 +47,7 @@ def refuse_originals(game: Game, batch: Any, *noise: Tensor) -> None:
             check("scores", lambda x, _, rows: scores(x, rows), batch)
 
 
-class _Watch(TorchDispatchMode):
+class _Watch(_torch.DispatchMode):
     """Stops at the first parameter, and so before BatchNorm can change the user's statistics."""
 
     def __init__(self, label: str, watched: dict[int, str]) -> None:
@@ -63,7 +62,7 @@ class _Watch(TorchDispatchMode):
         if not (name.startswith("new_") or name.endswith("_like")):  # These read no values.
             for tensor in trees.leaves((args, kwargs)):
                 self.used[id(tensor)] = tensor
-                changed = function._schema.is_mutable and tensor is args[0]
+                changed = _torch.is_mutating(function) and tensor is args[0]
                 if id(tensor) in self.watched and (isinstance(tensor, nn.Parameter) or changed):
                     raise _refusal(self.label, self.watched[id(tensor)])
         return function(*args, **(kwargs or {}))

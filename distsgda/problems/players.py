@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from distsgda import _torch
 from distsgda.algorithms import Point
 from distsgda.errors import InputError
 from distsgda.problems.problem import Player, Problem
@@ -33,6 +34,9 @@ class Players(nn.Module):
         given = {"x": problem.x, "y": problem.y}
         self.x, self.y = copies([p if isinstance(p, nn.Module) else None for p in given.values()])
         cast(self.to(device), dtype).requires_grad_(False)
+        for part in self.modules():
+            if isinstance(part, nn.DataParallel):
+                part.device_ids = []  # A replica lives on one device.
         self.fixed = {
             name: {
                 key: tensor.detach().to(device, dtype, copy=True)
@@ -51,9 +55,7 @@ class Players(nn.Module):
 
     def places(self, names: Mapping[int, str]) -> list[Place]:
         """Wherever the tensors with these ids are registered."""
-        stores: list[Any] = [
-            s for part in self.modules() for s in (part._parameters, part._buffers)
-        ]
+        stores = [store for part in self.modules() for store in _torch.tensor_stores(part)]
         return [
             Place(store, key, names[id(tensor)])
             for store in stores
@@ -146,7 +148,7 @@ def _check(problem: Problem, trained: Tensors) -> None:
     for name, tensor in trained.items():
         if not tensor.is_floating_point():
             raise InputError(f"{name} has the type {tensor.dtype}: only floats can be trained.")
-        if tensor._backward_hooks:
+        if _torch.has_gradient_hook(tensor):
             raise InputError(f"{name} has a gradient hook, which a run drops: set it in the loss.")
         if isinstance(tensor, nn.Parameter) and tensor.numel():
             owner = owners.setdefault(tensor.data_ptr(), name)

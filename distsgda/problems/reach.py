@@ -22,6 +22,7 @@ import torch
 from omegaconf import Container, OmegaConf
 from torch import Tensor, nn
 
+from distsgda import _torch
 from distsgda.problems.generators import Generator
 
 _LIBRARIES = {"distsgda", "numpy", "scipy", "pandas", "sklearn", "torch", *sys.stdlib_module_names}
@@ -107,10 +108,11 @@ def _object_members(value: Any) -> list[Any]:
     if package in sys.stdlib_module_names - {"argparse", "types"}:
         # A logger or an open file leads to state that changes from run to run.
         return [type(value), getattr(value, "__wrapped__", None)]
-    return [type(value), *_attributes(value)]
+    return [type(value), *attributes(value)]
 
 
-def _attributes(value: Any) -> Iterator[Any]:
+def attributes(value: Any) -> Iterator[Any]:
+    """The names and values of an object's attributes, except those that it derives."""
     state: Any = object.__getstate__(value)  # None, the __dict__, or that and the slots.
     for part in state if isinstance(state, tuple) else [state]:
         for name, member in sorted((part or {}).items()):
@@ -126,8 +128,8 @@ def _attributes(value: Any) -> Iterator[Any]:
 
 def _is_recomputed(module: nn.Module, name: str) -> bool:
     """Whether torch derives this attribute from the parameters, anew in every call."""
-    hooks = module._forward_pre_hooks.values()
-    return name == "_flat_weights" or any(getattr(hook, "name", None) == name for hook in hooks)
+    hooks = _torch.forward_pre_hooks(module)
+    return name == _torch.FLAT_WEIGHTS or any(getattr(hook, "name", None) == name for hook in hooks)
 
 
 def _code_members(value: CodeType | FunctionType | MethodType | type | ModuleType) -> list[Any]:

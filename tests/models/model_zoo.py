@@ -177,6 +177,10 @@ def activation_checkpoint():
     return against_linear(mlp(), loss)
 
 
+def data_parallel():
+    return against_linear(nn.DataParallel(mlp()))
+
+
 def empty_player():
     return Problem(mlp(), {}, lambda x, y, batch: cross_entropy(x(batch["rows"]), batch["label"]))
 

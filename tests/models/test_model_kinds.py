@@ -17,6 +17,7 @@ TRACEABLE = [
     zoo.separate_primal_loss,
     zoo.strided_gradients_and_constants,
     zoo.activation_checkpoint,
+    zoo.data_parallel,
     zoo.empty_player,
     zoo.lstm,
     zoo.attention,
@@ -68,8 +69,10 @@ def test_float32_kernels_keep_twins_equal(kind):
     assert (result.summary["layout"]["engine"] == "loop") == (kind is zoo.lstm)
 
 
-def test_compiled_batch_norm_and_state_agree_with_the_loop_engine():
-    problem, settings = zoo.build(zoo.batch_norm), {"algorithm": "optimistic"}
+def test_compiled_batch_norm_constants_and_state_agree_with_the_loop_engine():
+    problem, scale = zoo.build(zoo.batch_norm), torch.linspace(1, 2, 16, dtype=torch.float64)
+    problem.loss = lambda x, y, batch: zoo.versus(x, y, batch | {"rows": batch["rows"] / scale})
+    settings = {"algorithm": "optimistic"}
     expected = zoo.train(problem, engine="loop", **settings).tensors
     assert_right(zoo.train(problem, engine="compiled", **settings), expected)
 

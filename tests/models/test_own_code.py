@@ -1,10 +1,17 @@
 """What users' code may do, what it is told when it may not, and what is left untouched."""
 
+import array
+import collections
 import copy
+import io
 import itertools
+import logging
 import os
+import queue
 import random
+import threading
 import traceback
+import warnings
 
 import model_zoo as zoo
 import numpy as np
@@ -15,7 +22,7 @@ from torch import nn
 
 import distsgda
 from distsgda import InputError, Problem
-from distsgda.engine import serial
+from distsgda.engine import choice, serial
 from distsgda.seeding import global_state
 
 
@@ -76,6 +83,84 @@ def test_a_loss_that_depends_on_a_counter_is_refused(weight):
     problem = zoo.against_linear(zoo.mlp(), lambda *given: zoo.versus(*given) * weight(next(calls)))
     with pytest.raises(InputError, match="same step gave two results"):
         train(problem, engine="auto", rounds=5)
+
+
+def late_change():
+    return [1] * 50 + list(range(2, 2000))
+
+
+def from_a_loop():
+    for weight in late_change():  # noqa: UP028
+        yield weight
+
+
+def simple_queue():
+    waiting = queue.SimpleQueue()
+    for weight in late_change():
+        waiting.put(weight)
+    return waiting.get
+
+
+class Counting(dict):
+    calls = 0
+
+    def __call__(self):
+        self.calls += 1
+        return late_change()[self.calls]
+
+
+SCHEDULES = {
+    "generator": lambda: from_a_loop().__next__,
+    "chain": lambda: itertools.chain(late_change()).__next__,
+    "map": lambda: map(float, late_change()).__next__,
+    "flat array": lambda: np.array(late_change()).flat.__next__,
+    "array": lambda: array.array("d", late_change()[::-1]).pop,
+    "text": lambda: io.StringIO("\n".join(map(str, late_change()))).readline,
+    "user list": lambda: collections.UserList(late_change()[::-1]).pop,
+    "queue": simple_queue,
+    "dict with attributes": Counting,
+}
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_a_schedule_from_any_kind_of_object_is_refused(name):
+    weight = SCHEDULES[name]()
+    problem = Problem({"w": torch.zeros(())}, {}, lambda x, y, b: (x["w"] - float(weight())) ** 2)
+    with pytest.raises(InputError, match="same step gave two results"):
+        train(problem, engine="auto", rounds=5)
+
+
+def test_objects_that_a_step_leaves_alone_do_not_cost_it_the_fast_engine():
+    idle = [logging.getLogger("own"), threading.Lock(), os.environ, from_a_loop(), iter([1])]
+    problem = zoo.against_linear(zoo.mlp(), lambda *given: zoo.versus(*given) * len(idle))
+    assert train(problem, engine="auto").summary["layout"]["engine"] == "vectorised"
+
+
+def test_only_a_whole_player_without_a_gradient_is_pointed_out():
+    def detached(x, y, batch):
+        return y(x(batch["rows"]).detach()).mean()
+
+    with pytest.warns(UserWarning, match="x gets no gradient from the loss"):
+        train(zoo.against_linear(zoo.mlp(), detached))
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        train(zoo.against_linear(zoo.mlp(), detached, primal_loss=zoo.versus))
+        train(zoo.against_linear(zoo.mlp(), detached), lr=0)
+        train(zoo.empty_player())
+        train(zoo.strided_gradients_and_constants())
+
+
+@pytest.mark.parametrize("allocate", [bytearray, torch.empty])
+@pytest.mark.parametrize("stage", ["trace_step", "vectorise", "folded"])
+def test_running_out_of_memory_is_not_taken_for_an_untraceable_step(monkeypatch, stage, allocate):
+    def fails(*arguments):
+        try:
+            allocate(2**60)
+        except Exception as error:
+            raise ValueError("As the compiler wraps its errors.") from error
+
+    monkeypatch.setattr(choice, stage, fails)
+    with pytest.raises((MemoryError, RuntimeError)):
+        train(zoo.empty_player(), engine="auto")
 
 
 def test_an_unseeded_generator_is_refused():

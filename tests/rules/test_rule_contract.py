@@ -81,10 +81,18 @@ class CountsRounds(distsgda.Algorithm):
         return z * (1 - 1e-3 / self.calls), state
 
 
+class Magnifies(algorithms.Optimistic):
+    """It claims to move by the field, and so is tracked by the distance moved."""
+
+    moves_by_field = True
+
+
 def test_the_contract_catches_faulty_rules():
     with pytest.raises(AssertionError, match="not as by hand"):
         testing.check_first_step(Ascends(), plain)
     with pytest.raises(AssertionError, match="from the saddle point"):
         testing.check_convergence_and_twins(Ascends(), engine="loop", rounds=5)
+    with pytest.raises(AssertionError, match="ith tracking"):
+        testing.check_tracking(Magnifies())
     with pytest.raises(distsgda.InputError, match="end_round"):
         testing.check_convergence_and_twins(CountsRounds())

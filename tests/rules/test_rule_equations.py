@@ -70,7 +70,7 @@ def by_equations(rule, tracking=False, compression="none"):
         return values + RING @ sent - sent
 
     for t in range(1, ROUNDS + 1):
-        start, total = z, 0
+        start, total, fields = z, 0, 0
         for k in range(STEPS):
             lr = RATES / ((k + 1) ** 0.5 * t**0.25)
 
@@ -78,10 +78,11 @@ def by_equations(rule, tracking=False, compression="none"):
                 return np.clip(z - lr * h, -BOX, BOX)
 
             count = (t - 1) * STEPS + k + 1
+            fields += lr * (field(z) + c)
             z = move(direction(rule, z, state, lambda at, c=c: field(at) + c, move, count))
             total += lr
         if tracking:
-            u = (start - z) / total
+            u = (fields if rule in ("optimistic", "momentum") else start - z) / total
             c = c + mixed(u) - u
         if compression == "topk":
             gap = z - public
@@ -140,6 +141,34 @@ def test_with_unequal_curvature_sgda_stalls_and_tracking_reaches_the_saddle_poin
 
     assert residual("none") > 1e-2
     assert residual("tracking") < 1e-10
+
+
+class HeavyBall(distsgda.Algorithm):
+    """Its steps grow to ten times the field, and it evaluates that twice."""
+
+    def init(self, z):
+        return {"sum": z * 0}
+
+    def step(self, z, state, step):
+        total = 0.9 * state["sum"] + (step.field(z) + step.field(z)) / 2
+        return step.move(z, total), {"sum": total}
+
+
+@pytest.mark.parametrize(
+    ("rule", "steps", "lr", "topology"),
+    [
+        ("optimistic", 1, 0.1, "complete"),
+        ({"name": "momentum", "beta": -0.5}, 1, 0.1, "complete"),
+        ({"name": "momentum", "beta": -0.9}, 3, 0.01, "ring"),
+        ({"name": "momentum", "beta": 0.7}, 3, 0.02, "ring"),
+        (HeavyBall(), 3, 0.002, "ring"),
+    ],
+)
+def test_tracking_takes_rules_with_state_to_the_saddle_point(rule, steps, lr, topology):
+    settings = {"algorithm": rule, "local_steps": steps, "lr": lr, "lr_dual": lr, "rounds": 500}
+    result = train(topology=topology, correction="tracking", eval_every=500, **settings)
+    assert np.linalg.norm(field(point(result)[None]).mean(0)) < 1e-6
+    assert result.metrics["consensus"].iloc[-1] < 1e-6
 
 
 class MovesOnce(distsgda.Algorithm):
