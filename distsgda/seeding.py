@@ -96,8 +96,8 @@ def other_threads() -> list[str]:
     """The names of the threads that might use the global generators too."""
 
     def is_known(thread: threading.Thread) -> bool:
-        target = getattr(thread, "_target", None)
-        origins = thread.name, type(thread).__module__, str(getattr(target, "__module__", ""))
+        scope = getattr(getattr(thread, "_target", None), "__globals__", {})
+        origins = thread.name, type(thread).__module__, scope.get("__package__") or ""
         return any(origin.partition(".")[0] in NEVER_DRAW for origin in origins)
 
     current = threading.current_thread()
