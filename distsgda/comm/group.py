@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from distsgda.errors import PeerError
+from distsgda.out_of_memory import raise_if_out_of_memory
 
 Message = tuple[Tensor, int]
 """A contiguous tensor, and the peer's place in the group."""
@@ -144,6 +145,7 @@ class Group:
         return self._inboxes[:needed].view(tensor.dtype).view(-1, *tensor.shape).unbind()
 
     def _failure(self, whom: str, traffic: Traffic, error: Exception) -> PeerError:
+        raise_if_out_of_memory(error)
         silent = re.search(r"timed? ?out", str(error), re.IGNORECASE)
         cause = "no answer came within the timeout" if silent else "the connection was lost"
         return PeerError(

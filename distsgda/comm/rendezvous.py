@@ -13,6 +13,7 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from distsgda.errors import PeerError
+from distsgda.out_of_memory import raise_if_out_of_memory
 
 POLL_SECONDS, LAUNCHER_POLL_SECONDS = 0.01, 0.2
 LOOPBACK = "127.0.0.1"
@@ -30,6 +31,7 @@ def connect(patience: timedelta) -> tuple[int, int]:
         try:
             _join(patience)
         except (RuntimeError, ValueError, OSError) as error:
+            raise_if_out_of_memory(error)
             reason = str(error).partition("\n")[0]
             raise PeerError(f"The ranks could not connect: {reason}") from error
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())

@@ -15,6 +15,7 @@ from distsgda.comm.group import Group, Traffic
 from distsgda.comm.rendezvous import connect, is_launched, loopback_on_one_host
 from distsgda.comm.scheduling import patient_threads
 from distsgda.errors import DistsgdaError, InputError, PeerError, StorageError
+from distsgda.out_of_memory import raise_if_out_of_memory
 
 START_UP_SECONDS = 60.0
 """The least that ranks wait for each other while they import, load data and compile."""
@@ -103,6 +104,7 @@ class World:
             with patient_threads(), loopback_on_one_host():
                 handles = [dist.new_group([*t], timeout, backend) if t[1:] else None for t in teams]
         except RuntimeError as error:
+            raise_if_out_of_memory(error)
             raise PeerError(
                 f"Rank {self.rank} was waiting for the other ranks while forming groups, "
                 "and one of them left or stayed silent."

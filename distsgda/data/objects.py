@@ -1,8 +1,5 @@
 """Users' data objects as tables, without changing them."""
 
-import random
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -15,6 +12,7 @@ from distsgda.data.shards import Indices
 from distsgda.data.tables import Matrix, Table, concatenate, is_sparse, table_of
 from distsgda.errors import InputError
 from distsgda.randomness import Stream
+from distsgda.seeding import preserved_globals, run_generators, seed_globals
 
 _FORMS = "Give a tensor or an array, a tuple or dict of them, or a map-style Dataset."
 
@@ -82,27 +80,14 @@ def _read_items(dataset: Any, index: Indices, name: str) -> Any:
     wanted = index if len(index) else np.zeros(1, np.int64)
     seeds = randomness.integers(randomness.keys(0, Stream.SYNTHETIC, wanted), 2**32)
     items = []
-    with _random_state_restored():
+    with preserved_globals(), run_generators():
         for row, seed in zip(wanted.tolist(), seeds.tolist(), strict=True):
-            random.seed(seed)
-            np.random.seed(seed)
-            torch.default_generator.manual_seed(seed)
+            seed_globals(seed)
             items.append(trees.map(lambda part: _as_matrix(part, name)[None].copy(), dataset[row]))
     try:
         return trees.map(lambda member: member[: len(index)], concatenate(items))
     except ValueError:
         raise InputError(f"The items of {name} differ in shape. Pad them to one shape.") from None
-
-
-@contextmanager
-def _random_state_restored() -> Iterator[None]:
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=[]):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
 
 
 def features_and_labels(nest: Any) -> tuple[Matrix | None, Matrix | None]:

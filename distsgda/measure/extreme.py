@@ -17,6 +17,7 @@ from torch import Tensor
 
 from distsgda import randomness
 from distsgda.data.shards import Indices, Shards
+from distsgda.out_of_memory import raise_if_out_of_memory
 from distsgda.problems.game import Game
 from distsgda.randomness import Stream
 from distsgda.seeding import seed_globals
@@ -112,8 +113,6 @@ class _Probe:
         index = torch.as_tensor(np.hstack([rows.reshape(-1, 1), others]), device=game.device)
         try:
             return torch.vmap(loss, randomness="same")(self.table.take(index))
-        except RuntimeError as error:
-            if isinstance(error, torch.OutOfMemoryError) or "allocate memory" in str(error):
-                raise
-            # The loss branches on its data, or changes a tensor in place.
+        except RuntimeError as error:  # The loss branches on its data, or changes a tensor.
+            raise_if_out_of_memory(error)
             return torch.stack([loss(self.table.take(row)) for row in index])

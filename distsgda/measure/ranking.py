@@ -12,6 +12,7 @@ from distsgda.data.blocks import blocks
 from distsgda.data.rows import Batch, Rows
 from distsgda.data.shards import Sample
 from distsgda.measure.roc import binned_area, pooled_area
+from distsgda.out_of_memory import raise_if_out_of_memory
 from distsgda.problems.game import Game
 
 SCORES_AT_ONCE = 2**22
@@ -27,7 +28,8 @@ class Ranking:
         self.stacked = stacked
         try:
             self._score_all(game.start_model()[None], trial)
-        except RuntimeError:  # The loss runs under vmap, but the scores need not.
+        except RuntimeError as error:  # The loss runs under vmap, but the scores need not.
+            raise_if_out_of_memory(error)
             self.stacked = False
 
     def areas(self, models: Tensor, sample: Sample, seeds: int) -> NDArray[np.float64]:

@@ -15,6 +15,7 @@ from torch import Tensor
 from distsgda.config import Config
 from distsgda.config.values import to_yaml
 from distsgda.errors import InputError
+from distsgda.out_of_memory import raise_if_out_of_memory
 from distsgda.runs.files import replacing, write_json, write_tensors, writing
 from distsgda.runs.tables import AGGREGATE, METRICS
 
@@ -75,6 +76,7 @@ class RunFolder:
                 round = (file.metadata() or {}).get("round")
                 tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
         except (OSError, SafetensorError) as error:
+            raise_if_out_of_memory(error)
             raise self._damaged(MODEL) from error
         return tensors, round and int(round)
 
@@ -159,4 +161,5 @@ def parse_table(content: bytes, path: Path) -> "pd.DataFrame":
     try:
         return pd.read_csv(io.BytesIO(content), engine="pyarrow")  # It reads floats exactly.
     except ValueError as error:
+        raise_if_out_of_memory(error)
         raise InputError(f"{path} is damaged: delete it, and train again to rebuild it.") from error

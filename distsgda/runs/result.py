@@ -17,7 +17,7 @@ from distsgda.problems.players import copies
 from distsgda.problems.problem import Player, Problem
 from distsgda.runs.folder import MODEL, RunFolder, parse_table
 from distsgda.runs.tables import AGGREGATE, METRICS
-from distsgda.seeding import preserved_globals
+from distsgda.seeding import preserved_globals, run_generators
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -141,7 +141,7 @@ def _rebuilt(problem: Callable[..., Problem] | str, summary: dict[str, Any]) -> 
     else:
         build = Builder(problem)
     facts = DataFacts(**summary["preprocessing"]["facts"])
-    with preserved_globals():
+    with preserved_globals(), run_generators():
         return build(data=facts, workers=summary["layout"]["workers"])
 
 

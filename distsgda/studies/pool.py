@@ -15,6 +15,7 @@ from typing import Protocol
 import cloudpickle
 
 from distsgda.errors import InputError
+from distsgda.out_of_memory import raise_if_out_of_memory
 from distsgda.studies import worker
 from distsgda.studies.worker import Outcome, train_setting
 from distsgda.training.job import Job
@@ -58,6 +59,7 @@ class Children:
         try:
             message = cloudpickle.dumps(job)
         except (pickle.PicklingError, TypeError, RuntimeError) as error:
+            raise_if_out_of_memory(error)
             raise InputError(
                 f"The problem or its data cannot be sent to another process ({error}): "
                 "use jobs=0, which trains in this one."

@@ -20,7 +20,7 @@ from distsgda.problems.problem import Problem
 from distsgda.problems.rates import default_lr
 from distsgda.runs.checkpoints import stored_run
 from distsgda.runs.folder import RunFolder
-from distsgda.seeding import seed_globals
+from distsgda.seeding import run_generators, seed_globals
 from distsgda.training.job import Job
 
 NETWORK_SIZE = 20_000
@@ -65,10 +65,11 @@ def build_experiment(job: Job, world: World) -> Experiment:
     network = topology.build(config.topology, layout.workers, config.participation, config.seed)
     # Users' builders initialise their modules from the global generators.
     seed_globals(int(randomness.keys(config.seed, randomness.Stream.START)[0]))
-    rule = job.algorithm or builder_for("algorithm", config.algorithm, algorithms.BUILT_IN)()
-    _check_switches(config, network, rule)
     reading = replace(config, data=replace(config.data, normalize=normalize))
-    problem, source = _problem_and_data(job, reading, layout, world)
+    with run_generators():
+        rule = job.algorithm or builder_for("algorithm", config.algorithm, algorithms.BUILT_IN)()
+        _check_switches(config, network, rule)
+        problem, source = _problem_and_data(job, reading, layout, world)
     if config.lr is None:
         config = replace(config, lr=default_lr(config, source.facts))
     game = Game(problem, getattr(torch, config.dtype), device)
@@ -163,8 +164,8 @@ def _check_switches(config: Config, network: topology.Network, rule: object) -> 
     tracking, topk = config.correction == "tracking", config.compression.name == "topk"
     if tracking and not rule.allows_tracking:
         raise InputError(
-            f"correction=tracking cannot go with algorithm={config.algorithm['name']}: it reads "
-            "the mean gradient off the distance moved, which this rule rescales. Drop one."
+            f"correction=tracking cannot go with algorithm={config.algorithm['name']}: it needs "
+            "steps in proportion to the gradient, which this rule rescales. Drop one."
         )
     if topk and not network.is_static:
         raise InputError(

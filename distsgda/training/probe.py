@@ -17,7 +17,7 @@ from distsgda.algorithms.schedule import rates
 from distsgda.engine.draws import Draws
 from distsgda.engine.stack import Z
 from distsgda.engine.step import STATE
-from distsgda.problems.originals import refuse_originals
+from distsgda.engine.trial import Trial
 from distsgda.seeding import seed_globals
 from distsgda.training.experiment import Experiment
 
@@ -44,22 +44,23 @@ def take_probe(experiment: Experiment) -> Probe:
         (shards.table.take(drawn[0][0, : draws.batch_sizes[0]]), given.of(0))
         for drawn, given in draws.between(0, STEPS)
     ]
-    refuse_originals(game, steps[0][0], *steps[0][1].noise)
+    Trial(step, shards.table, draws)  # Its refusals come first.
 
     # Gradients often vanish at the start itself, and Adam would magnify rounding from a state of 0.
     start, buffers = game.unpack(game.start_model())
-    z = game.project(start.map(lambda t: t + 0.01 * _pattern(t) * torch.where(t == 0, 1, t)))
+    with game.running():
+        z = game.project(start.map(lambda t: t + 0.01 * _pattern(t) * torch.where(t == 0, 1, t)))
+        far = _sketch(game.project(z.map(lambda t: 1e3 * _pattern(t))).tensors(), rounding)
     leaves = []
     for name, slot in step.slots.items():
         row = game.start.new_zeros(slot.packing.width) if slot.start is None else slot.start
         tensors = game.ordered(z) if name == Z else slot.packing.views(row).values()
         leaves += [tensor + 1e-6 * name.startswith(STATE) for tensor in tensors]
     seed_globals(0)
-    with game.precision():
-        for arguments in steps:
-            leaves = [leaf.detach() for leaf in step(leaves, *arguments)]
-        for round in (1, 60):  # Most periods divide the second.
-            leaves = step.end_round(leaves, round)
+    for arguments in steps:
+        leaves = [leaf.detach() for leaf in step(leaves, *arguments)]
+    for round in (1, 60):  # Most periods divide the second.
+        leaves = step.end_round(leaves, round)
     moved = game.point(leaves[: len(game.trained.spans)]) - z
 
     seed_globals(0)
@@ -79,7 +80,7 @@ def take_probe(experiment: Experiment) -> Probe:
         "mixing": _sketch([experiment.network.matrix(1) @ workers], 1e-9),
         "learning rates": _sketch([rates(config, np.arange(100) ** 2)], 1e-12),
         **{name: _sketch([value], rounding, rounding / 10) for name, value in values.items()},
-        "projection": _sketch(game.project(z.map(lambda t: 1e3 * _pattern(t))).tensors(), rounding),
+        "projection": far,
         f"first steps of x on {game.device.type}": _sketch([*moved.x.values()], loose, floor),
         f"first steps of y on {game.device.type}": _sketch([*moved.y.values()], loose, floor),
     }

@@ -26,7 +26,14 @@ OMP_PAUSE_SOFT = 1
 
 @contextmanager
 def repeatable(device: str = "cpu") -> Iterator[None]:
-    """Deterministic algorithms, with the caller's threads and random state restored at the end."""
+    """The process-wide settings of a run, with the caller's restored at the end."""
+    with preserved_globals(), _deterministic(device):  # Runs in threads take turns in the first.
+        yield
+
+
+@contextmanager
+def _deterministic(device: str) -> Iterator[None]:
+    """Deterministic algorithms, with the caller's threads and settings restored at the end."""
     cublas = {} if device == "cpu" else {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}  # Or it varies.
     threads = torch.get_num_threads()
     mode = torch.get_deterministic_debug_mode()
@@ -36,7 +43,7 @@ def repeatable(device: str = "cpu") -> Iterator[None]:
     torch.set_deterministic_debug_mode("warn" if device == "cpu" else "error")
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     try:
-        with preserved_globals(), torch.enable_grad(), default_variables(cublas):
+        with torch.enable_grad(), default_variables(cublas):
             yield
     finally:
         torch.set_num_threads(threads)

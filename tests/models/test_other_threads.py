@@ -13,6 +13,7 @@ from support import stability
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import distsgda
 from distsgda import InputError, Problem, seeding
 from distsgda.problems.precision import DefaultDtype
 
@@ -82,6 +83,29 @@ def test_a_run_and_a_thread_that_draws_both_get_the_numbers_that_they_get_alone(
     assert beside.metrics.equals(alone.metrics) and not stability(beside.metrics).any()
     seeding.seed_globals(7)
     assert drawn and drawn == [draw_from_all() for _ in drawn]
+
+
+class Jittered(torch.utils.data.Dataset):
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, index):
+        return torch.randn(16) + np.random.rand() + random.random()
+
+
+def test_builders_and_datasets_draw_the_same_numbers_beside_another_thread():
+    def trained():
+        def build():
+            return Problem(zoo.mlp(), {}, lambda x, y, batch: x(batch).square().mean())
+
+        return distsgda.train(build, data=Jittered(), workers=2, **zoo.SETTINGS).tensors
+
+    alone = trained()
+    seeding.seed_globals(7)
+    with another_thread(draw_from_all) as drawn:
+        torch.testing.assert_close(trained(), alone, rtol=0, atol=0)
+    seeding.seed_globals(7)
+    assert drawn == [draw_from_all() for _ in drawn]
 
 
 def test_a_loss_that_holds_a_global_generator_trains_until_another_thread_draws_from_it():
