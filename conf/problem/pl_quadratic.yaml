@@ -15,4 +15,4 @@ samples_per_worker: 100
 rounds: 200
 local_steps: 5
 batch_size: 1
-lr: 0.01
+lr: null  # 0.01, or less where a large mu, coupling or curvature needs it

@@ -23,7 +23,7 @@ class DataConfig:
     name: str = one_of("digits", "w5a", "mnist", "file", FROM_PYTHON)
     root: str | None = None
     form: str = one_of("rows", "images")
-    normalize: str | None = one_of(None, "l2", "standard", "none")
+    normalize: str | None = one_of(None, "l2", "scaled_l2", "standard", "clipped", "none")
     sparse: bool | None = None
     max_gb: float | None = positive(None)
 

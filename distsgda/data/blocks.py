@@ -5,16 +5,17 @@ from collections.abc import Iterator
 import torch
 
 from distsgda import trees
-from distsgda.data.rows import Batch, Rows, SparseColumn
+from distsgda.data.rows import PADDED_ENTRIES, Batch, Rows, take
 
 
 def blocks(table: Rows, size: int) -> Iterator[Batch]:
     """Dense pieces are views, since copying a large test set would cost more than scoring it."""
-    columns = trees.leaves(table.columns, is_leaf=lambda node: isinstance(node, SparseColumn))
-    is_sparse = any(isinstance(column, SparseColumn) for column in columns)
+    is_sparse, ragged = table.slots > 0, table.most_padded is not None
+    if is_sparse and not ragged:
+        size = min(size, max(1, PADDED_ENTRIES // table.slots))
     for first in range(0, table.count, size):
         span = slice(first, min(first + size, table.count))
         if is_sparse:
-            yield table.take(torch.arange(span.start, span.stop))
+            yield take(table.columns, torch.arange(span.start, span.stop), ragged)
         else:
             yield trees.map(lambda column, span=span: column[span], table.columns)

@@ -15,3 +15,9 @@ class DataFacts:
     image_shape: tuple[int, int] | None = None
     positive_label: float | None = None
     """The value that a positive row's label has in a batch."""
+    mean_square_norm: float | None = None
+    """The mean of ‖row‖² over the training rows, after normalisation."""
+    rms_square_norm: float | None = None
+    """The root mean square of ‖row‖², which heavy tails raise."""
+    column_square_norm: float | None = None
+    """The mean of ‖row‖² weighted by one column's squares, for the column that makes it largest."""

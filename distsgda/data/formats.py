@@ -3,7 +3,7 @@
 import bz2
 import gzip
 import io
-import re
+import math
 import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -21,25 +21,50 @@ from distsgda.errors import InputError
 COMPRESSED: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open}
 
 _BYTES_A_VALUE = 32
-_SAMPLE_BYTES = 2**21
+_SAMPLE_BYTES, _BLOCK_BYTES = 2**14, 2**20
+_MOST_SAMPLES = 256
 
 
 def open_bytes(path: Path) -> Any:
     return COMPRESSED.get(path.suffix.lower(), open)(path, "rb")
 
 
-def require_room(path: Path, values: float, data: DataConfig) -> None:
-    require_memory(data, values * _BYTES_A_VALUE, f"Reading {path}", "Use fewer rows or columns")
+def require_room(path: Path, values: float, data: DataConfig, size: float = 0) -> None:
+    """Refuse a file if there is no room for so many values, or for `size` bytes of long ones."""
+    needed = max(values * _BYTES_A_VALUE, size)
+    require_memory(data, needed, f"Reading {path}", "Use fewer rows or columns")
 
 
-def estimate_values(path: Path) -> float:
-    """How many numbers a text file holds, judged from its first megabytes."""
-    with path.open("rb") as raw:
-        unpack = COMPRESSED.get(path.suffix.lower())
-        sample = (unpack(raw) if unpack else raw).read(_SAMPLE_BYTES)
-        share = raw.tell() / max(1, path.stat().st_size)
-    head = sample[: _SAMPLE_BYTES // 16]
-    return len(re.findall(rb"[^\s,;|]+", head)) * len(sample) / len(head) / share if head else 0
+def require_text_room(path: Path, data: DataConfig, weight: int = 1) -> None:
+    """Refuse a text file that is too large, judged from samples along its whole length."""
+    values = size = 0.0
+    for sample, span in _samples(path):
+        size += span
+        values += weight * _count_values(sample) * span / len(sample)
+        if path.suffix.lower() in COMPRESSED:
+            # The rest need not be unpacked if this much is too large already.
+            require_room(path, values, data, size)
+    require_room(path, values, data, size)
+
+
+def _samples(path: Path) -> Iterator[tuple[bytes, int]]:
+    """Pieces of the unpacked text, each with the number of bytes that it stands for."""
+    with open_bytes(path) as file:
+        if path.suffix.lower() in COMPRESSED:
+            while block := file.read(_BLOCK_BYTES):
+                yield block[:_SAMPLE_BYTES], len(block)
+            return
+        size = path.stat().st_size
+        stride = max(_BLOCK_BYTES, size // _MOST_SAMPLES)
+        for start in range(0, size, stride):
+            file.seek(start)
+            yield file.read(_SAMPLE_BYTES), min(stride, size - start)
+
+
+def _count_values(text: bytes) -> int:
+    """Empty cells count too, since they take as much room as others once they are read."""
+    ends = sum(map(text.count, (b",", b";", b"|", b"\t", b"\n")))
+    return max(ends, len(text.split()))
 
 
 class _Lines(io.RawIOBase):
@@ -55,7 +80,7 @@ class _Lines(io.RawIOBase):
 
 
 def read_libsvm(path: Path, data: DataConfig) -> Records:
-    require_room(path, 2 * estimate_values(path), data)
+    require_text_room(path, data, weight=2)
     import scipy.sparse
     from sklearn.datasets import load_svmlight_file
 
@@ -76,8 +101,9 @@ def read_libsvm(path: Path, data: DataConfig) -> Records:
 
 def read_npz(path: Path, data: DataConfig) -> Records:
     with zipfile.ZipFile(path) as archive:
-        unpacked = sum(member.file_size for member in archive.infolist())
-    require_room(path, 3 * unpacked / _BYTES_A_VALUE, data)
+        sizes = [_unpacked(archive, member) for member in archive.infolist()]
+    rows = max((rows for rows, _ in sizes), default=0)
+    require_room(path, 2 * rows, data, 3 * sum(size for _, size in sizes))
     with np.load(path, allow_pickle=False) as arrays:
         features = _array(arrays, path, "features", data.features, ["features", "X", "x"])
         labels = _array(arrays, path, "label", data.label, ["labels", "label", "y", "Y"])
@@ -96,6 +122,21 @@ def read_npz(path: Path, data: DataConfig) -> Records:
     if data.form == "images" and not all(isinstance(value, int) for value in categories.values):
         raise InputError(f"The labels of the images in {path} must be whole numbers.")
     return Records(str(path), flat, categories, image_shape=features.shape[1:], white=255)
+
+
+def _unpacked(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> tuple[int, int]:
+    """An array's rows and bytes. NumPy allocates what the header says, whatever follows it."""
+    if not member.filename.endswith(".npy"):
+        return 0, member.file_size
+    with archive.open(member) as file:
+        major, _ = np.lib.format.read_magic(file)
+        read = (
+            np.lib.format.read_array_header_1_0
+            if major == 1
+            else np.lib.format.read_array_header_2_0
+        )
+        shape, _, dtype = read(file)
+    return math.prod(shape[:1]), max(member.file_size, math.prod(shape) * dtype.itemsize)
 
 
 def _array(arrays: Any, path: Path, key: str, setting: Any, usual: list[str]) -> Any:

@@ -9,7 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from distsgda.config.data import DataConfig, listed
-from distsgda.data.formats import estimate_values, open_bytes, require_room
+from distsgda.data.formats import open_bytes, require_room, require_text_room
 from distsgda.data.labels import canonical
 from distsgda.data.messages import quote
 from distsgda.errors import InputError
@@ -70,7 +70,7 @@ def _read_parquet(path: Path, data: DataConfig) -> pa.Table:
     import pyarrow.parquet
 
     with pyarrow.parquet.ParquetFile(path) as file:
-        require_room(path, file.metadata.num_rows * file.metadata.num_columns, data)
+        _require_parquet_room(path, file.metadata, data)
         table = file.read()
     # The file says which columns were pandas' index. They count only where a setting names them.
     index = (table.schema.pandas_metadata or {}).get("index_columns", [])
@@ -81,10 +81,30 @@ def _read_parquet(path: Path, data: DataConfig) -> pa.Table:
     )
 
 
+def _require_parquet_room(path: Path, metadata: Any, data: DataConfig) -> None:
+    """Text is stored once however often it repeats, so its size shows only in its dictionary."""
+    import pyarrow.compute as pc
+    import pyarrow.parquet
+
+    groups = map(metadata.row_group, range(metadata.num_row_groups))
+    chunks = [group.column(place) for group in groups for place in range(group.num_columns)]
+    values = sum(chunk.num_values for chunk in chunks)
+    size = sum(chunk.total_uncompressed_size for chunk in chunks)
+    leaves = [metadata.schema.column(place) for place in range(metadata.num_columns)]
+    size += metadata.num_rows * sum(max(0, leaf.length) for leaf in leaves)
+    require_room(path, values, data, size)
+    texts = [leaf.path for leaf in leaves if leaf.physical_type == "BYTE_ARRAY"]
+    with pyarrow.parquet.ParquetFile(path, read_dictionary=texts) as file:
+        for column in file.read(texts).columns if texts else []:
+            for part in column.chunks if pa.types.is_dictionary(column.type) else []:
+                size += pc.sum(pc.binary_length(part.dictionary).take(part.indices)).as_py() or 0
+    require_room(path, values, data, 2 * size)
+
+
 def _read_text(path: Path, kind: str, data: DataConfig) -> pa.Table:
     from pyarrow import csv
 
-    require_room(path, estimate_values(path), data)
+    require_text_room(path, data)
     delimiter = _DELIMITERS[data.delimiter or ("tab" if kind == "tsv" else "comma")]
     ragged = []
 

@@ -12,15 +12,26 @@ import numpy as np
 
 from distsgda.config import Config
 from distsgda.data import alignment
+from distsgda.data.columns import ColumnSizes, Survey, choose_normalization, needs_clipping
 from distsgda.data.facts import DataFacts
 from distsgda.data.federation import COMMON, Federation
-from distsgda.data.labels import Label, choose_positive, ordered, too_many
-from distsgda.data.limits import require_memory
+from distsgda.data.labels import Label, choose_positive, ordered, other_labels, too_many
+from distsgda.data.limits import require_features
 from distsgda.data.messages import quote, some
+from distsgda.data.norms import SquareNorms, with_norms
 from distsgda.data.records import Records
-from distsgda.data.scaling import Scaling, Survey
+from distsgda.data.scaling import Scaling
 from distsgda.data.source import Owners, Source, Testing, Training, describe
-from distsgda.data.tables import Matrix, Table, chain, digest, longest_row, stays_sparse, table_of
+from distsgda.data.tables import (
+    Matrix,
+    Table,
+    chain,
+    digest,
+    is_sparse,
+    longest_row,
+    stays_sparse,
+    table_of,
+)
 from distsgda.errors import InputError
 
 Files = dict[int, Records]
@@ -35,12 +46,8 @@ def load_labelled(
     def survey(measure: Callable[[Records], Any]) -> tuple[list[Any], list[Any]]:
         return federation.survey(train, measure), federation.survey(test, measure)
 
-    def survey_features(*groups: Files) -> Survey:
-        return lambda measure: [
-            value
-            for files in groups
-            for value in federation.survey(files, lambda file: measure(_features(file)))
-        ]
+    def survey_features(files: Files) -> Survey:
+        return lambda measure: federation.survey(files, lambda file: measure(_features(file)))
 
     known, unseen = survey(alignment.outline)
     columns = alignment.agree(known + unseen)
@@ -52,7 +59,7 @@ def load_labelled(
     example = next(iter(train.values()))
 
     scaling = _unfitted_scaling(config, example, known + unseen)
-    scaling = scaling.fitted(count, survey_features(train))
+    scaling, norms = _fitted(config, scaling, example, count, survey_features(train))
     facts = DataFacts(columns.width, scaling.sparse)
     preprocessing = scaling.to_json() | {"features": columns.names, "base": columns.index_base}
     positive = None
@@ -60,8 +67,8 @@ def load_labelled(
         facts = replace(facts, image_shape=example.image_shape)
     else:
         positive, negative, rate = _two_classes(config, name, known, unseen)
-        norm = scaling.largest_norm(survey_features(train, test))
-        facts = replace(facts, positive_rate=rate, positive_label=1.0, largest_row_norm=norm)
+        facts = replace(facts, positive_rate=rate, positive_label=1.0)
+        facts = with_norms(facts, norms, scaling.norms(survey_features(test)))
         preprocessing |= {"positive": positive, "negative": negative}
 
     def labels(file: Records) -> Matrix:
@@ -127,10 +134,7 @@ def _unfitted_scaling(config: Config, example: Records, files: list[dict[str, An
     sparse = stays_sparse(data.sparse, cells, sum(file["entries"] for file in files))
     sparse = sparse and data.form == "rows"
     if not isinstance(example.features, np.ndarray):
-        # Even with sparse rows, a model and its gradient have one number a feature.
-        needed = np.dtype(config.dtype).itemsize * (8 * width if sparse else 2 * cells)
-        remedy = "Number the features without gaps" if sparse else "Set data.sparse=true"
-        require_memory(data, needed, f"Holding {width:,} features a row", remedy)
+        require_features(config, width, 0 if sparse else cells)
 
     if data.form == "images":
         grey = (example.white or 0) / 2
@@ -138,6 +142,24 @@ def _unfitted_scaling(config: Config, example: Records, files: list[dict[str, An
     is_table = isinstance(example.features, np.ndarray) and not example.white
     normalize = data.normalize or ("standard" if is_table else "l2")
     return Scaling(width, config.dtype, sparse, normalize, scale=example.white)
+
+
+def _fitted(
+    config: Config, scaling: Scaling, example: Records, count: int, survey: Survey
+) -> tuple[Scaling, SquareNorms]:
+    """The scaling and the training rows' norms under it. The rows settle an unset `normalize`."""
+    if config.data.form == "images":
+        return scaling.fitted(count, survey), SquareNorms()
+    is_unset = config.data.normalize is None
+    if is_unset and is_sparse(example.features):
+        sizes = ColumnSizes.measure(survey)
+        scaling = replace(scaling, normalize=choose_normalization(sizes, count))
+    scaling = scaling.fitted(count, survey)
+    norms = scaling.norms(survey)
+    if is_unset and scaling.normalize == "standard" and needs_clipping(norms):
+        scaling = replace(scaling, normalize="clipped")
+        norms = scaling.norms(survey)
+    return scaling, norms
 
 
 def _two_classes(
@@ -148,11 +170,8 @@ def _two_classes(
     train, test = ([pair for file in files for pair in file["labels"]] for files in (known, unseen))
     values = ordered(value for value, _ in (train if data.test_path else train + test))
     positive = choose_positive(values, data.positive, name)
-    if strange := ordered({value for value, _ in test} - set(values)):
-        raise InputError(
-            f"The test rows have the label {quote(strange[0])}, and the training rows only "
-            f"{some(map(quote, values))}. Spell the labels alike in both."
-        )
+    if (tested := {value for value, _ in test}) - set(values):
+        raise other_labels("The test rows", tested, values)
     for part, counts in (("training", train), ("test", test)):
         if len({value in positive for value, _ in counts}) == 1:
             remedy = "Check data.test_path" if data.test_path else "Change data.test_fraction"

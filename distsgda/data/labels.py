@@ -20,6 +20,9 @@ Label = int | float | str
 NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?")
 MISSING = frozenset({"", "?", "na", "n/a", "#n/a", "nan", "null", "inf", "-inf"})
 
+_MOST_CLASSES = 1000
+_FREQUENT = 8
+
 
 def canonical(value: Any) -> Label:
     """One spelling for each label: `+1` and `1.0` are 1, and ` Yes` is `yes`."""
@@ -77,6 +80,52 @@ def choose_positive(values: list[Label], setting: Any, where: str) -> list[Label
             f"and not all: they are {found}."
         )
     return positive
+
+
+def other_labels(rows: str, found: Iterable[Label], known: Iterable[Label]) -> InputError:
+    """The error for rows whose labels are not the training labels. Those that differ come first."""
+    found, known = set(found), set(known)
+    shown = (
+        some(
+            map(
+                quote,
+                ordered(own) if len(own) <= 2 else ordered(own - other) + ordered(own & other),
+            )
+        )
+        for own, other in ((found, known), (known, found))
+    )
+    return InputError(
+        "{} have the labels {}, and the training rows {}. ".format(rows, *shown)
+        + "Spell the labels alike in both."
+    )
+
+
+def check_same_labels(train: NDArray[Any], other: NDArray[Any], name: str) -> None:
+    """Refuse numeric labels that are coded otherwise than the training labels.
+
+    Regression targets and rare classes differ by chance. So among more than two values, only a
+    frequent label that training lacks, together with one that the other rows lack, is a fault.
+    """
+    is_single = np.float32 in (train.dtype, other.dtype) and train.dtype.kind == "f"
+    (known, counts), (found, other_counts) = (
+        np.unique(labels.astype(np.float32 if is_single else np.float64), return_counts=True)
+        for labels in (train, other)
+    )
+    new, absent = other_counts[~np.isin(found, known)], counts[~np.isin(known, found)]
+    if len(known) == 2 and len(train) > 2:
+        differs = len(new) > 0
+    else:
+        ratio = len(other) / len(train)
+        # A label must be frequent in its own rows, and due as often in the others.
+        new_due, absent_due = (
+            new.max(initial=0) * min(1, 1 / ratio),
+            absent.max(initial=0) * min(1, ratio),
+        )
+        differs = (
+            max(len(known), len(found)) <= _MOST_CLASSES and min(new_due, absent_due) >= _FREQUENT
+        )
+    if differs:
+        raise other_labels(f"The rows of {name}", *(map(canonical, v) for v in (found, known)))
 
 
 def too_many(values: list[Label], where: str) -> InputError:

@@ -3,6 +3,7 @@
 import numpy as np
 import psutil
 
+from distsgda.config import Config
 from distsgda.config.data import DataConfig
 from distsgda.data.tables import Matrix, is_sparse
 from distsgda.errors import InputError
@@ -16,6 +17,14 @@ def require_memory(data: DataConfig, needed: float, what: str, remedy: str) -> N
             f"{what} needs about {needed / 1e9:,.3g} GB of memory, and {limit / 1e9:,.3g} GB "
             f"{bound}. {remedy}, or set data.max_gb higher to try anyway."
         )
+
+
+def require_features(config: Config, width: int, filled: int) -> None:
+    """Refuse sparse features that are too many, or that are to be `filled` in as so many cells."""
+    # Even with sparse rows, a model and its gradient have one number a feature.
+    needed = np.dtype(config.dtype).itemsize * max(8 * width, 2 * filled)
+    remedy = "Set data.sparse=true" if filled > 4 * width else "Number the features without gaps"
+    require_memory(config.data, needed, f"Holding {width:,} features a row", remedy)
 
 
 def first_unusable(matrix: Matrix, dtype: str) -> tuple[int, int] | None:

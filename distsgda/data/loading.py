@@ -42,7 +42,7 @@ def load(config: Config, supplied: Supplied, held: range, gather: Gather) -> Sou
                 "Leave workers unset."
             )
     if supplied.data is not None or supplied.shards is not None:
-        return load_supplied(config, supplied)
+        return load_supplied(config, supplied, len(held) / workers)
     if supplied.draw:
         return load_synthetic(supplied.draw, config, workers)
     if config.data.name == "file":

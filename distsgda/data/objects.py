@@ -12,7 +12,7 @@ from torch.utils.data import Dataset, IterableDataset, TensorDataset
 from distsgda import randomness, trees
 from distsgda.data.limits import first_unusable
 from distsgda.data.shards import Indices
-from distsgda.data.tables import Matrix, Table, concatenate, is_sparse, table_of
+from distsgda.data.tables import NO_ROWS, Matrix, Table, concatenate, is_sparse, table_of
 from distsgda.errors import InputError
 from distsgda.randomness import Stream
 
@@ -26,7 +26,7 @@ def as_table(data: Any, name: str) -> Table:
         isinstance(data, Dataset) and not hasattr(data, "__len__")
     ):
         raise InputError(f"{name} is a Dataset without random access or a length. {_FORMS}")
-    if _is_map_style(data):
+    if is_dataset(data):
         table = Table(len(data), lambda index: _read_items(data, index, name))
     else:
         table = table_of(as_matrices(data, name)[0])
@@ -35,7 +35,10 @@ def as_table(data: Any, name: str) -> Table:
     return table
 
 
-def _is_map_style(data: Any) -> bool:
+def is_dataset(data: Any) -> bool:
+    """Whether the object gives its rows one at a time, and need not hold them in memory."""
+    if type(data) is TensorDataset:
+        return False
     is_array = hasattr(data, "__array__") or is_sparse(data)
     is_nest = isinstance(data, tuple | list | dict | str)
     return hasattr(data, "__getitem__") and hasattr(data, "__len__") and not (is_array or is_nest)
@@ -114,6 +117,28 @@ def features_and_labels(nest: Any) -> tuple[Matrix | None, Matrix | None]:
         features if getattr(features, "ndim", 0) == 2 else None,
         labels.ravel() if one_a_row else None,
     )
+
+
+def with_labels_like(blank: Any, table: Table) -> Table:
+    """The table with labels of the type that `blank` has, as 1 for True, if that loses nothing."""
+    wanted, own = (features_and_labels(rows)[1] for rows in (blank, table.take(NO_ROWS)))
+    if wanted is None or own is None or own.dtype == wanted.dtype:
+        return table
+    if own.dtype.kind == wanted.dtype.kind == "f":
+        return table
+
+    def retyped(pair: Any) -> Any:
+        members, structure = trees.flatten(pair)
+        with np.errstate(invalid="ignore"):
+            labels = members[-1].astype(wanted.dtype)
+        if (changed := labels != members[-1]).any():
+            raise InputError(
+                f"test_data has the label {members[-1][changed][0]}, and the training labels are "
+                f"{wanted.dtype}. Spell the labels alike in both."
+            )
+        return trees.unflatten([*members[:-1], labels], structure)
+
+    return table.map(retyped)
 
 
 def check_finite(nest: Any, name: str, dtype: str, first_row: int = 0) -> None:

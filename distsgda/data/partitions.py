@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from distsgda import randomness
 from distsgda.config import Config
+from distsgda.config.data import FROM_PYTHON
 from distsgda.data.shards import Indices
 from distsgda.data.source import Owners, Training
 from distsgda.data.tables import NO_ROWS
@@ -160,7 +161,7 @@ def _class_mixes(
 
 def from_owners(owners: Owners, config: Config, held: range) -> Assignment:
     """Each worker's shard and replacement out of its own rows, which keep their order."""
-    all_sizes = _owned_sizes(owners, config.samples_per_worker)
+    all_sizes = _owned_sizes(owners, config)
     datasets = np.arange(config.replicates.datasets)[:, None]
     sizes = np.repeat(all_sizes[held.start : held.stop, None], len(datasets), axis=1)
     position = _positions(config, held, sizes)
@@ -183,10 +184,12 @@ def from_owners(owners: Owners, config: Config, held: range) -> Assignment:
     return Assignment(rows, sizes, position, candidates)
 
 
-def _owned_sizes(owners: Owners, wanted: int | None) -> Indices:
-    most = owners.sizes - owners.hold_back
+def _owned_sizes(owners: Owners, config: Config) -> Indices:
+    wanted, most = config.samples_per_worker, owners.sizes - owners.hold_back
     if most.min() < (wanted or 1):
         remedy = "Lower samples_per_worker" if most.min() > 0 else "Merge it with another"
+        if most.min() == 0 and config.data.name == FROM_PYTHON:
+            remedy += ", or set perturb=none to use the shards whole"
         spare = " and a replacement" if owners.hold_back else ""
         raise InputError(
             f"Worker {most.argmin()} has {owners.sizes.min():,} training rows, too few for a shard "

@@ -1,6 +1,5 @@
 """How raw feature rows become the rows that a model sees, during training and after it."""
 
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -8,17 +7,20 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from distsgda.data.columns import ColumnSizes, Survey
 from distsgda.data.limits import first_unusable
+from distsgda.data.naming import in_order
+from distsgda.data.norms import UNIT_NORMS, NormMeter, SquareNorms, square_norms
 from distsgda.data.tables import Matrix, Table, is_sparse
 from distsgda.errors import InputError
 
-Survey = Callable[[Callable[[Table], Any]], Iterable[Any]]
-"""Gives a function's value for each table of features, in the same order on every process."""
+_UNIT_LENGTH = ("l2", "scaled_l2")
+_CLIP = 5.0
 
 
 @dataclass(frozen=True)
 class Scaling:
-    """(row − shift) / scale, then to unit length if `normalize` is l2. Rows never interact."""
+    """(row − shift) / scale, then clipped or to unit length if `normalize` says so."""
 
     width: int
     dtype: str
@@ -39,8 +41,10 @@ class Scaling:
             rows -= self.shift
         if self.scale is not None:
             rows /= self.scale
-        if self.normalize == "l2":
-            rows /= _or_one(row_norms(rows))[:, None]
+        if self.normalize == "clipped":
+            rows.clip(-_CLIP, _CLIP, out=rows)
+        if self.normalize in _UNIT_LENGTH:
+            rows /= _lengths(rows)[:, None]
         return rows
 
     def _sparse(self, raw: Matrix) -> Matrix:
@@ -49,13 +53,19 @@ class Scaling:
         rows = scipy.sparse.csr_array(raw, dtype=np.float64, copy=True)
         if self.scale is not None:
             rows.data /= np.broadcast_to(self.scale, self.width)[rows.indices]
-        if self.normalize == "l2":
-            rows.data /= np.repeat(_or_one(row_norms(rows)), np.diff(rows.indptr))
+        if self.normalize == "clipped":
+            rows.data.clip(-_CLIP, _CLIP, out=rows.data)
+        if self.normalize in _UNIT_LENGTH:
+            rows.data /= np.repeat(_lengths(rows), np.diff(rows.indptr))
         return rows
 
     def fitted(self, count: int, survey: Survey) -> "Scaling":
-        """Standardised on `count` training rows. Sparse rows skip centring, which fills them."""
-        if self.normalize != "standard":
+        """This scaling, fitted on `count` training rows. Centring would fill sparse rows."""
+        if self.normalize == "scaled_l2":
+            sizes, scale = ColumnSizes.measure(survey), np.zeros(self.width)
+            scale[sizes.columns] = sizes.typical
+            return replace(self, scale=_or_one(scale))
+        if self.normalize not in ("standard", "clipped"):
             return self
 
         def mean_of(power: int, shift: Any) -> NDArray[np.float64]:
@@ -74,22 +84,25 @@ class Scaling:
             scale[scale <= 1e-12 * np.abs(shift)] = 0
         return replace(self, shift=shift, scale=_or_one(scale))
 
-    def largest_norm(self, survey: Survey) -> float:
-        if self.normalize == "l2":
-            return 1.0
-        return max(survey(lambda table: largest_norm(table.map(self))))
+    def norms(self, survey: Survey) -> SquareNorms:
+        """The lengths of the surveyed rows once they are scaled."""
+        if self.normalize in _UNIT_LENGTH:
+            return UNIT_NORMS
+
+        def measure(table: Table) -> SquareNorms:
+            meter = NormMeter(self.width)
+            for rows in table.map(self).chunks():
+                meter.add(rows)
+            return meter.result()
+
+        return SquareNorms.joined(survey(measure))
 
     def to_json(self) -> dict[str, Any]:
         return {name: np.asarray(value).tolist() for name, value in vars(self).items()}
 
 
-def row_norms(rows: Matrix) -> NDArray[np.float64]:
-    rows = rows.astype(np.float64, copy=False)
-    return np.sqrt((rows**2).sum(axis=1))
-
-
-def largest_norm(table: Table) -> float:
-    return max(float(row_norms(rows).max(initial=0)) for rows in table.chunks())
+def _lengths(rows: Matrix) -> NDArray[np.float64]:
+    return _or_one(np.sqrt(square_norms(rows)))
 
 
 def _or_one(divisors: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -116,11 +129,7 @@ def prepare(preprocessing: dict[str, Any], raw: Any) -> torch.Tensor:
 
 
 def _as_matrix(raw: Any, names: list[str] | None, width: int) -> Matrix:
-    if names and hasattr(raw, "columns"):
-        raw = raw.rename(columns=lambda name: str(name).strip())
-        if missing := [name for name in names if name not in raw.columns]:
-            raise InputError(f"The rows lack the column {missing[0]!r}, which the model reads.")
-        raw = raw[names]
+    raw = in_order(raw, names, "the DataFrame")
     if is_sparse(raw):
         rows = raw.tocsr(copy=True)
         rows.sum_duplicates()

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from distsgda import trees
-from distsgda.data.rows import Batch, Rows
+from distsgda.data.rows import PADDED_ENTRIES, Batch, Rows, take
 
 Indices = NDArray[np.int64]
 
@@ -77,9 +77,10 @@ class Shards:
     @property
     def differs(self) -> NDArray[np.bool_]:
         """Whether the replacement's content differs from the row that it replaces: rows repeat."""
-        old, new = (
-            trees.leaves(self.table.take(torch.tensor(rows.ravel())))
-            for rows in (self.replaced, self.replacement)
-        )
-        unequal = [(a != b).reshape(len(a), -1) for a, b in zip(old, new, strict=True)]
-        return torch.cat(unequal, dim=1).any(dim=1).cpu().numpy().reshape(self.position.shape)
+        pairs = torch.from_numpy(np.stack([self.replaced.ravel(), self.replacement.ravel()]))
+        found = []
+        for some in pairs.split(max(1, PADDED_ENTRIES // max(1024, self.table.slots)), dim=1):
+            old, new = (trees.leaves(take(self.table.columns, rows)) for rows in some)
+            unequal = [(a != b).reshape(len(a), -1) for a, b in zip(old, new, strict=True)]
+            found.append(torch.cat(unequal, dim=1).any(dim=1))
+        return torch.cat(found).cpu().numpy().reshape(self.position.shape)

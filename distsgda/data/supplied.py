@@ -1,7 +1,8 @@
 """A source from the data objects that a user gives in Python."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,11 @@ from distsgda import trees
 from distsgda.config import Config
 from distsgda.data import objects
 from distsgda.data.facts import DataFacts
-from distsgda.data.labels import canonical, choose_positive
-from distsgda.data.scaling import Scaling, row_norms
+from distsgda.data.labels import canonical, check_same_labels, choose_positive
+from distsgda.data.limits import require_features, require_memory
+from distsgda.data.naming import ColumnOrder
+from distsgda.data.norms import NormMeter, SquareNorms, with_norms
+from distsgda.data.scaling import Scaling
 from distsgda.data.source import Owners, Source, Supplied, Testing, Training, describe
 from distsgda.data.tables import (
     NO_ROWS,
@@ -25,6 +29,9 @@ from distsgda.data.tables import (
 )
 from distsgda.errors import InputError
 
+_BOOKKEEPING_BYTES = 48
+"""For each row: its label, its origin and its place in a shuffle."""
+
 
 @dataclass
 class _Findings:
@@ -34,12 +41,14 @@ class _Findings:
     sparse_cells: int = 0
     sparse_entries: int = 0
     slots: int = 0
-    largest_norm: float = 0.0
+    norms: list[SquareNorms] = field(default_factory=list)
+    """Of each table read, before any normalisation."""
 
     def read(self, table: Table, name: str, dtype: str) -> Matrix | None:
         """Check and note the table's rows, and return their labels."""
         labels: list[Matrix] = []
-        done = 0
+        blank, _ = objects.features_and_labels(table.take(NO_ROWS))
+        done, meter = 0, NormMeter(0 if blank is None else blank.shape[1])
         for chunk in table.chunks():
             members = trees.leaves(chunk)
             objects.check_finite(chunk, name, dtype, done)
@@ -50,34 +59,69 @@ class _Findings:
                 self.slots = max(self.slots, longest_row(member))
             features, own_labels = objects.features_and_labels(chunk)
             if features is not None:
-                norms = row_norms(objects.cast(features, dtype))
-                self.largest_norm = max(self.largest_norm, float(norms.max()))
+                meter.add(objects.cast(features, dtype))
             labels.append(own_labels)
             done += members[0].shape[0]
+        self.norms.append(meter.result())
         return None if labels[0] is None else np.concatenate(labels)
 
 
-def load_supplied(config: Config, supplied: Supplied) -> Source:
-    train, count = _training(config, supplied)
+class _Intake:
+    """Turns one run's data objects into tables whose columns match, if there is room for them."""
+
+    def __init__(self, config: Config, share: float) -> None:
+        self.config, self.share, self.order = config, share, ColumnOrder()
+        self.needed = 0.0
+
+    def table(self, data: Any, name: str) -> Table:
+        """The object's rows. Its size is judged from the first, before any other is read."""
+        table = objects.as_table(self.order.arrange(data, name), name)
+        first = trees.leaves(table.take(np.arange(1)))
+        for member in filter(is_sparse, first):
+            require_features(self.config, member.shape[1], 0)
+        self.needed += table.count * _BOOKKEEPING_BYTES
+        remedy = "Give fewer rows"
+        if objects.is_dataset(data):
+            size = sum(objects.cast(member, self.config.dtype).nbytes for member in first)
+            self.needed += table.count * size * self.share
+            remedy = "A Dataset is read whole: give a Subset of it"
+        require_memory(
+            self.config.data, self.needed, f"Reading the {table.count:,} rows of {name}", remedy
+        )
+        return table
+
+
+def load_supplied(config: Config, supplied: Supplied, share: float) -> Source:
+    """Check and describe the objects. This process holds the part `share` of the workers."""
+    intake = _Intake(config, share)
+    train, count = _training(config, supplied, intake)
     findings = _Findings()
     train = replace(train, labels=findings.read(train.table, "the data", config.dtype))
     blank, test = train.table.take(NO_ROWS), None
     if supplied.test_data is not None:
-        test = objects.as_table(supplied.test_data, "test_data")
+        test = objects.with_labels_like(blank, intake.table(supplied.test_data, "test_data"))
         _check_form(test, blank, "test_data")
-        findings.read(test, "test_data", config.dtype)
+        labels = findings.read(test, "test_data", config.dtype)
+        if train.labels is not None and labels is not None:
+            check_same_labels(train.labels[:count], labels, "test_data")
 
     sparse = findings.sparse_cells > 0 and stays_sparse(
         config.data.sparse, findings.sparse_cells, findings.sparse_entries
     )
+    if findings.sparse_cells and not sparse:
+        require_features(
+            config, trees.leaves(blank)[0].shape[-1], int(findings.sparse_cells * share)
+        )
     tables = [train.table] if test is None else [train.table, test]
-    scaling, largest_norm = _scaling(config, tables, count, sparse)
+    scaling, norms = _scaling(config, tables, count, sparse)
     facts = DataFacts(
         features=scaling.width if scaling else None,
         sparse=bool(scaling and scaling.sparse),
-        largest_row_norm=(largest_norm or findings.largest_norm) if scaling else None,
         image_shape=_image_shape(trees.leaves(blank)[0]) if config.data.form == "images" else None,
     )
+    if scaling:
+        own, *others = norms or findings.norms
+        facts = with_norms(facts, own, SquareNorms.joined(others))
     if train.labels is not None:
         facts = _with_label_facts(facts, train.labels[:count], config)
 
@@ -97,20 +141,22 @@ def load_supplied(config: Config, supplied: Supplied) -> Source:
         describe("supplied data", count, facts),
         replace(train, table=train.table.map(finish)),
         None if test is None else Testing.evenly(test.map(finish)),
-        scaling.to_json() if scaling and gives_floats else {},
+        scaling.to_json() | {"features": intake.order.names.get(0)}
+        if scaling and gives_floats
+        else {},
         slots=findings.slots,
     )
 
 
-def _training(config: Config, supplied: Supplied) -> tuple[Training, int]:
+def _training(config: Config, supplied: Supplied, intake: _Intake) -> tuple[Training, int]:
     """The training rows, and how many they are without those that only an explicit S′ has."""
     if supplied.shards is None:
         if config.data.partition == "column":
             raise InputError("data.partition=column needs a file. In Python, pass shards=[...].")
-        table = objects.as_table(supplied.data, "data")
+        table = intake.table(supplied.data, "data")
         return Training(table, np.arange(table.count)), table.count
 
-    tables = [objects.as_table(shard, f"shards[{i}]") for i, shard in enumerate(supplied.shards)]
+    tables = [intake.table(shard, f"shards[{i}]") for i, shard in enumerate(supplied.shards)]
     blank = tables[0].take(NO_ROWS)
     for worker, table in enumerate(tables):
         _check_form(table, blank, f"shards[{worker}]")
@@ -122,14 +168,15 @@ def _training(config: Config, supplied: Supplied) -> tuple[Training, int]:
     if supplied.neighbours is not None:
         _check_neighbour_settings(config, supplied.neighbours, sizes.tolist())
         for worker, given in enumerate(supplied.neighbours):
-            neighbour = objects.as_table(given, f"neighbours[{worker}]")
+            neighbour = intake.table(given, f"neighbours[{worker}]")
             _check_form(neighbour, blank, f"neighbours[{worker}]")
             if len(changed := _changed_rows(tables[worker], neighbour, worker)):
                 changes[worker] = int(changed[0]), count + len(changes)
                 tables.append(neighbour.only(changed))
                 origins.append(changed)
-    has_twins = config.perturb != "none" and config.shadow != "off"
-    owners = Owners(sizes, rows, has_twins and supplied.neighbours is None, changes)
+    # `shadow` has no say: S must be the same whether or not S′ is trained.
+    hold_back = config.perturb != "none" and supplied.neighbours is None
+    owners = Owners(sizes, rows, hold_back, changes)
     return Training(chain(tables), np.concatenate(origins), owners=owners), count
 
 
@@ -176,8 +223,8 @@ def _changed_rows(shard: Table, neighbour: Table, worker: int) -> Matrix:
 
 def _scaling(
     config: Config, tables: list[Table], count: int, sparse: bool
-) -> tuple[Scaling | None, float | None]:
-    """The scaling of the feature matrix, if there is one, and the largest norm if that changes."""
+) -> tuple[Scaling | None, list[SquareNorms]]:
+    """The scaling of the feature matrix, if there is one, and each table's norms if they change."""
     normalize = config.data.normalize or "none"
     blank, _ = objects.features_and_labels(tables[0].take(NO_ROWS))
     if blank is None:
@@ -186,13 +233,17 @@ def _scaling(
                 f"data.normalize={normalize} needs a matrix, or a pair (matrix, labels). "
                 "Scale other data yourself."
             )
-        return None, None
+        return None, []
     scaling = Scaling(blank.shape[1], config.dtype, sparse and is_sparse(blank), normalize)
     if normalize == "none":
-        return scaling, None
+        return scaling, []
     features = [table.map(lambda chunk: trees.leaves(chunk)[0]) for table in tables]
-    scaling = scaling.fitted(count, lambda measure: [measure(features[0].only(np.arange(count)))])
-    return scaling, scaling.largest_norm(lambda measure: map(measure, features))
+    scaling = scaling.fitted(count, partial(_survey, features[0].only(np.arange(count))))
+    return scaling, [scaling.norms(partial(_survey, table)) for table in features]
+
+
+def _survey(table: Table, measure: Callable[[Table], Any]) -> list[Any]:
+    return [measure(table)]
 
 
 def _image_shape(member: Matrix) -> tuple[int, int] | None:

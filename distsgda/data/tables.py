@@ -130,5 +130,5 @@ def _sparse_column(matrix: Matrix, slots: int) -> SparseColumn:
         torch.from_numpy(matrix.indptr.astype(np.int64)),
         torch.from_numpy(np.append(matrix.indices, np.zeros(1, np.int64))),
         torch.from_numpy(np.append(matrix.data, np.zeros(1, matrix.dtype))),
-        torch.arange(slots),
+        torch.arange(max(1, slots)),
     )

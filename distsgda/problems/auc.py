@@ -25,6 +25,20 @@ class _Scored(nn.Module):
         self.b = nn.Parameter(torch.zeros(()))
 
 
+def _one_a_row(scores: Any, rows: int) -> Tensor:
+    if isinstance(scores, Tensor) and scores.numel() == rows:
+        return scores.reshape(rows)
+    got = (
+        f"the shape {list(scores.shape)}"
+        if isinstance(scores, Tensor)
+        else f"a {type(scores).__name__}"
+    )
+    raise InputError(
+        f"The scorer must give one score a row, and gave {got} for {rows} rows. End it in a layer "
+        "with one output, or return the difference of its two logits."
+    )
+
+
 def auc(*, data: DataFacts, radius: float | None = None, scorer: Any = None) -> Problem:
     """x = (w, a, b) against y = α. `scorer` is a module to use in place of features · w."""
     p = data.positive_rate
@@ -39,7 +53,7 @@ def auc(*, data: DataFacts, radius: float | None = None, scorer: Any = None) -> 
         rows, labels = batch
         if scorer is None and isinstance(rows, Tensor):
             rows = rows.to(x["w"].dtype)  # Counts and flags may come as integers.
-        h = rows @ x["w"] if scorer is None else x.scorer(rows).reshape(len(labels))
+        h = rows @ x["w"] if scorer is None else _one_a_row(x.scorer(rows), len(labels))
         return h, (labels.reshape(h.shape) == data.positive_label).to(h.dtype)
 
     def loss(x: Any, y: Mapping[str, Tensor], batch: Batch) -> Tensor:
