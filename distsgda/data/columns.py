@@ -13,7 +13,7 @@ Survey = Callable[[Callable[[Table], Any]], Iterable[Any]]
 """Gives a function's value for each table of features, in the same order on every process."""
 
 _WIDE_RATIO = 5
-_EXTREME_RATIO = 20
+_EXTREME_RATIO = 40
 _LARGEST_SCALED = 2
 
 
@@ -61,7 +61,7 @@ def choose_normalization(sizes: ColumnSizes, rows: int) -> str:
     is_uneven = largest > _WIDE_RATIO * np.quantile(sizes.typical, 0.25)
     is_table = sizes.counts.mean() >= rows / 2
     if is_table and (is_uneven or largest > _LARGEST_SCALED):
-        return "standard"
+        return "clipped"
     return "scaled_l2" if is_uneven else "l2"
 
 

@@ -12,7 +12,7 @@ from torch.utils.data import Dataset, IterableDataset, TensorDataset
 from distsgda import randomness, trees
 from distsgda.data.limits import first_unusable
 from distsgda.data.shards import Indices
-from distsgda.data.tables import NO_ROWS, Matrix, Table, concatenate, is_sparse, table_of
+from distsgda.data.tables import Matrix, Table, concatenate, is_sparse, table_of
 from distsgda.errors import InputError
 from distsgda.randomness import Stream
 
@@ -119,26 +119,17 @@ def features_and_labels(nest: Any) -> tuple[Matrix | None, Matrix | None]:
     )
 
 
-def with_labels_like(blank: Any, table: Table) -> Table:
-    """The table with labels of the type that `blank` has, as 1 for True, if that loses nothing."""
-    wanted, own = (features_and_labels(rows)[1] for rows in (blank, table.take(NO_ROWS)))
-    if wanted is None or own is None or own.dtype == wanted.dtype:
-        return table
-    if own.dtype.kind == wanted.dtype.kind == "f":
-        return table
+def with_label_type(pairs: Table, labels: Matrix, dtype: np.dtype[Any]) -> Table:
+    """The pairs with their `labels` in this type, as 1 for True, unless that would change one."""
+    with np.errstate(invalid="ignore"):
+        if labels.dtype == dtype or (labels.astype(dtype) != labels).any():
+            return pairs
 
     def retyped(pair: Any) -> Any:
         members, structure = trees.flatten(pair)
-        with np.errstate(invalid="ignore"):
-            labels = members[-1].astype(wanted.dtype)
-        if (changed := labels != members[-1]).any():
-            raise InputError(
-                f"test_data has the label {members[-1][changed][0]}, and the training labels are "
-                f"{wanted.dtype}. Spell the labels alike in both."
-            )
-        return trees.unflatten([*members[:-1], labels], structure)
+        return trees.unflatten([*members[:-1], members[-1].astype(dtype)], structure)
 
-    return table.map(retyped)
+    return pairs.map(retyped)
 
 
 def check_finite(nest: Any, name: str, dtype: str, first_row: int = 0) -> None:

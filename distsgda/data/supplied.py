@@ -99,11 +99,12 @@ def load_supplied(config: Config, supplied: Supplied, share: float) -> Source:
     train = replace(train, labels=findings.read(train.table, "the data", config.dtype))
     blank, test = train.table.take(NO_ROWS), None
     if supplied.test_data is not None:
-        test = objects.with_labels_like(blank, intake.table(supplied.test_data, "test_data"))
-        _check_form(test, blank, "test_data")
+        test = intake.table(supplied.test_data, "test_data")
         labels = findings.read(test, "test_data", config.dtype)
         if train.labels is not None and labels is not None:
             check_same_labels(train.labels[:count], labels, "test_data")
+            test = objects.with_label_type(test, labels, train.labels.dtype)
+        _check_form(test, blank, "test_data")
 
     sparse = findings.sparse_cells > 0 and stays_sparse(
         config.data.sparse, findings.sparse_cells, findings.sparse_entries

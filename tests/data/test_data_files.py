@@ -179,7 +179,7 @@ def test_a_test_table_is_matched_by_column_name(write):
     assert torch.equal(shards.test.table.columns[0], shards.table.columns[0])
     with pytest.raises(InputError, match="has the column 'age'"):
         from_file(path, test_path=write("c.csv", turned.drop(columns="age").to_csv()))
-    with pytest.raises(InputError, match="the label “y”"):
+    with pytest.raises(InputError, match="labels “no”, “y”, and the training rows “no”, “yes”"):
         from_file(path, test_path=write("d.csv", CSV.replace("yes", "y")))
 
 

@@ -1,6 +1,7 @@
 import random
 
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.sparse
 import torch
@@ -102,14 +103,94 @@ def test_explicit_neighbours_are_used_as_given():
     assert not dealt(settings(perturb="none"), supplied)[1].differs.any()
 
 
-@pytest.mark.parametrize("no_twin", [{"perturb": "none"}, {"shadow": "off"}])
-def test_shards_are_whole_without_a_twin_which_is_other_data(no_twin):
+@pytest.mark.parametrize("perturb", ["all", "single", "extreme", "none"])
+@pytest.mark.parametrize(
+    "given", [{"shards": [X[:5], X[5:8]]}, {"data": X}], ids=["shards", "data"]
+)
+def test_turning_the_shadow_off_leaves_the_shards_as_they_are(given, perturb):
+    watched, alone = (
+        dealt(settings(perturb=perturb, shadow=shadow), Supplied(**given))
+        for shadow in ("inline", "off")
+    )
+    assert watched[0].fingerprint == alone[0].fingerprint
+    assert by_worker(watched[1]) == by_worker(alone[1])
+
+
+def test_shards_are_whole_without_a_replacement_which_is_other_data():
+    no_twin = {"perturb": "none"}
     supplied = Supplied(shards=[X[:5], X[5:6]])
     source, shards = dealt(settings(**no_twin), supplied)
     assert shards.sizes[:, 0].tolist() == [5, 1] and not shards.differs.any()
     supplied = Supplied(shards=[X[:5], X[5:8]])
     whole, held_back = (dealt(settings(**s), supplied)[0].fingerprint for s in (no_twin, {}))
     assert whole != held_back != source.fingerprint
+
+
+FRAME = pd.DataFrame(X.numpy(), columns=["age", "dose", "mass", "size"])
+TURNED = FRAME[["mass", "age", "size", "dose"]]
+
+
+def test_dataframes_are_matched_by_column_name():
+    def given(later):
+        first, second = (FRAME[:15], Y[:15]), (later[15:], Y[15:])
+        return Supplied(None, (later, Y), [first, second], [(later[:15], Y[:15]), second])
+
+    (plain, _), (source, shards) = (dealt(settings(), given(later)) for later in (FRAME, TURNED))
+    assert source.fingerprint == plain.fingerprint
+    for rows in (TURNED, TURNED.assign(note="x"), pd.DataFrame(X.numpy()), X):
+        assert torch.equal(prepare(source.preprocessing, rows), X)
+    assert torch.equal(shards.test.table.columns[0], X)
+
+
+@pytest.mark.parametrize(
+    ("columns", "cause"),
+    [("age dose mass height", "lack the column 'size'"), ("size age dose mass age", "repeats")],
+)
+def test_dataframes_that_cannot_be_matched_are_refused(columns, cause):
+    other = pd.DataFrame(1.0, range(30), columns.split())
+    with pytest.raises(InputError, match=cause):
+        dealt(settings(), Supplied(data=FRAME, test_data=other))
+
+
+CLASSES = np.arange(300) % 10
+
+
+def with_labels(train, test):
+    pairs = ((np.ones((len(labels), 2)), labels) for labels in (train, test))
+    return dealt(settings(), Supplied(*pairs))[1]
+
+
+@pytest.mark.parametrize(
+    ("train", "test", "cause"),
+    [
+        (CLASSES % 2, CLASSES % 2 + 1, "labels “1”, “2”, and the training rows “0”, “1”"),
+        (CLASSES % 2, CLASSES % 2 * 2.0 - 1, "labels “-1”, “1”, and the training rows “0”, “1”"),
+        (CLASSES % 2 == 1, CLASSES % 2 + 1, "labels “1”, “2”, and the training rows “0”, “1”"),
+        (CLASSES % 2, CLASSES % 2 + 0.5, "labels “0.5”, “1.5”, and the training rows “0”, “1”"),
+        (CLASSES, CLASSES + 1, "labels “10”, “1”, .* training rows “0”, “1”"),
+    ],
+)
+def test_test_labels_in_another_coding_are_refused(train, test, cause):
+    with pytest.raises(InputError, match=cause):
+        with_labels(train, test)
+
+
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [
+        (CLASSES % 2, CLASSES % 2 == 1),
+        (CLASSES % 2 * 1.0, CLASSES % 2),
+        (np.append(CLASSES, 10), np.append(CLASSES, 11)),
+        (CLASSES, CLASSES[CLASSES < 5]),
+        (X[:, 0].numpy(), X[:, 1].numpy()),
+        tuple(np.random.default_rng(0).poisson(50, (2, 300))),
+    ],
+    ids=["booleans", "integers", "rare classes", "fewer classes", "regression", "counts"],
+)
+def test_test_labels_may_differ_in_spelling_or_by_chance(train, test):
+    shards = with_labels(train, test)
+    assert shards.test.table.columns[1].dtype == shards.table.columns[1].dtype
+    assert np.array_equal(shards.test.table.columns[1], test)
 
 
 def test_the_fingerprint_follows_the_content():
