@@ -24,7 +24,7 @@ def as_table(data: Any, name: str) -> Table:
         isinstance(data, Dataset) and not hasattr(data, "__len__")
     ):
         raise InputError(f"{name} is a Dataset without random access or a length. {_FORMS}")
-    if _is_map_style(data):
+    if is_dataset(data):
         table = Table(len(data), lambda index: _read_items(data, index, name))
     else:
         table = table_of(as_matrices(data, name)[0])
@@ -33,7 +33,10 @@ def as_table(data: Any, name: str) -> Table:
     return table
 
 
-def _is_map_style(data: Any) -> bool:
+def is_dataset(data: Any) -> bool:
+    """Whether the object gives its rows one at a time, and need not hold them in memory."""
+    if type(data) is TensorDataset:
+        return False
     is_array = hasattr(data, "__array__") or is_sparse(data)
     is_nest = isinstance(data, tuple | list | dict | str)
     return hasattr(data, "__getitem__") and hasattr(data, "__len__") and not (is_array or is_nest)
@@ -99,6 +102,19 @@ def features_and_labels(nest: Any) -> tuple[Matrix | None, Matrix | None]:
         features if getattr(features, "ndim", 0) == 2 else None,
         labels.ravel() if one_a_row else None,
     )
+
+
+def with_label_type(pairs: Table, labels: Matrix, dtype: np.dtype[Any]) -> Table:
+    """The pairs with their `labels` in this type, as 1 for True, unless that would change one."""
+    with np.errstate(invalid="ignore"):
+        if labels.dtype == dtype or (labels.astype(dtype) != labels).any():
+            return pairs
+
+    def retyped(pair: Any) -> Any:
+        members, structure = trees.flatten(pair)
+        return trees.unflatten([*members[:-1], members[-1].astype(dtype)], structure)
+
+    return pairs.map(retyped)
 
 
 def check_finite(nest: Any, name: str, dtype: str, first_row: int = 0) -> None:
