@@ -69,6 +69,9 @@ def auc(*, data: DataFacts, radius: float | None = None, scorer: Any = None) -> 
     problem = Problem(x, {"alpha": torch.zeros(())}, loss, scores=scores)
     if scorer is None:
         problem.exact = auc_exact(p, radius, data)
+    if scorer is None and radius is None:
+        # The start has 0, and the saddle point at least -p(1-p). This is twice the margin off.
+        problem.objective_limit = 4 * p * (1 - p)
     if radius is not None:
         assert data.largest_row_norm is not None
         problem.constants = auc_constants(p, radius, data.largest_row_norm)

@@ -59,6 +59,11 @@ def networks(data: DataFacts, latent: int, widths: Sequence[int]) -> tuple[nn.Mo
     pixels = math.prod(data.image_shape) if data.image_shape else data.features
     if pixels is None or data.sparse:
         raise InputError("A GAN needs dense rows of numbers: use data=digits or data=mnist.")
+    if (size := math.sqrt((data.mean_square_norm or 0) / pixels)) > 2:
+        raise InputError(
+            f"The generator makes values between -1 and 1, and the data's are about {size:.3g} in "
+            "size: scale the rows to that range, as in pixels / 127.5 - 1."
+        )
     _check_size(latent, widths, pixels)
     generator = _layers(latent, *widths, pixels).append(nn.Tanh())
     return generator, _layers(pixels, *reversed(widths), 1)

@@ -12,6 +12,7 @@ from omegaconf import OmegaConf
 
 from distsgda.config import Config
 from distsgda.config.composition import CONFIG_MODULE, GROUPS, flatten
+from distsgda.config.data import FROM_PYTHON
 from distsgda.errors import InputError
 from distsgda.training.experiment import Experiment
 from distsgda.training.fingerprint import fingerprint
@@ -76,6 +77,8 @@ def differences(stored: Mapping[str, Any], identity: Mapping[str, Any]) -> list[
     # Another problem or rule brings its own options, which would only lengthen the list.
     options = tuple(f"{group}." for group in GROUPS if f"{group}.name" in changed)
     changed = [key for key in changed if key.endswith(".name") or not key.startswith(options)]
+    if changed == ["data"] and "probe" not in stored and old["data.name"] == FROM_PYTHON:
+        return ["its data differs, or it used supplied shards whole, as now only perturb=none does"]
     return [_change(key, old.get(key), identity.get(key)) for key in changed]
 
 

@@ -144,3 +144,8 @@ def test_a_scorer_must_give_one_score_a_row(tmp_path):
         distsgda.InputError, match=r"one score a row, and gave the shape \[\d+, 2\]"
     ):
         distsgda.train(build, data=table("plain", 40), out=tmp_path, progress=False)
+
+
+def test_a_gan_refuses_rows_that_its_generator_cannot_reach():
+    with pytest.raises(distsgda.InputError, match="between -1 and 1"):
+        distsgda.train("gan", data=np.full((20, 4), 200.0), rounds=1)

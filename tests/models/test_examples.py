@@ -114,7 +114,7 @@ def test_robust_logistic_reaches_the_least_worst_case_loss(norm):
     rows = rng.normal(size=(60, 3))
     signs = np.sign(rows @ [1, -2, 1] + 0.5 + rng.normal(size=60))
     problem = {"name": "robust_logistic", "epsilon": 0.2, "norm": norm, "decay": 0}
-    exact = {"batch_size": "full", "dtype": "float64", "shadow": "off", "lr_dual": 1}
+    exact = {"batch_size": "full", "dtype": "float64", "perturb": "none", "lr_dual": 1}
     result = distsgda.train(problem, shards=[(rows, signs)], rounds=40, progress=False, **exact)
 
     def worst_case(x):

@@ -60,7 +60,7 @@ def test_a_released_run_is_answered_and_goes_on_as_it_would_have(name, released)
         ("own_code", "TARGET", "distance_from_start in round 1"),
         ("own_code", "UNIT", "size/train"),
         ("tracked_momentum", "UNUSED", "in round [123]"),
-        ("whole_shards", "UNUSED", "data"),
+        ("whole_shards", "UNUSED", "supplied shards whole"),
     ],
 )
 def test_a_released_run_that_would_now_differ_opens_and_says_why_it_stops(
