@@ -42,6 +42,7 @@ def deal(source: Source, config: Config, held: range) -> Shards:
     present = np.arange(rows.shape[-1]) < sizes[..., None]
     weights = np.repeat(1 / (workers * sizes[:, 0]), sizes[:, 0])
     by_dataset = [rows[:, d][present[:, d]] for d in range(rows.shape[1])]
+    clusters = None if train.clusters is None else train.clusters[kept]
     return Shards(
         table=table,
         origin=train.origin[kept],
@@ -50,10 +51,11 @@ def deal(source: Source, config: Config, held: range) -> Shards:
         position=position,
         replacement=renumbered[replacement],
         spares=renumbered[spares],
-        train=Sample(table, by_dataset, [weights] * len(by_dataset), sizes[:, 0]),
+        train=Sample(table, by_dataset, [weights] * len(by_dataset), sizes[:, 0], clusters),
         test=_test_sample(test, source.slots, workers, held) if test else None,
         perturbed=perturbed,
         positives=_positives(source, train, assignment, present),
+        pool=int(train.owners.sizes.sum()) if train.owners else train.table.count,
     )
 
 
@@ -93,4 +95,5 @@ def _test_sample(test: Testing, slots: int, workers: int, held: range) -> Sample
         edges = np.cumsum([0, *test.counts])
     mine = np.arange(edges[0], edges[-1])
     table = materialise(test.table.only(mine), slots)
-    return Sample(table, [np.arange(len(mine))], [test.weights[mine]], np.diff(edges))
+    clusters = None if test.clusters is None else test.clusters[mine]
+    return Sample(table, [np.arange(len(mine))], [test.weights[mine]], np.diff(edges), clusters)

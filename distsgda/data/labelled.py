@@ -78,13 +78,15 @@ def load_labelled(
         np.concatenate([file.rows for file in train.values()]),
         np.concatenate([labels(file) for file in train.values()]),
         _owners(config, train, [file["rows"] for file in known]),
+        _clusters(train),
     )
+    testing = _testing(config, test, table, [file["rows"] for file in unseen])
     return Source(
         facts,
         digest([], *(file["digest"] for file in known + unseen), len(known)),
         describe(name, count, facts) + _remarks(config, positive),
         training,
-        _testing(config, test, table, [file["rows"] for file in unseen]),
+        testing and replace(testing, clusters=_clusters(test)),
         preprocessing,
         private=COMMON not in train,
         slots=max(file["longest"] for file in known + unseen),
@@ -93,6 +95,11 @@ def load_labelled(
 
 def _features(file: Records) -> Table:
     return table_of(file.features).only(file.rows)
+
+
+def _clusters(files: Files) -> Matrix | None:
+    codes = [file.groups.codes[file.rows] for file in files.values() if file.groups]
+    return np.concatenate(codes) if len(codes) == len(files) else None
 
 
 def _check_shareable(config: Config, files: list[Records]) -> None:

@@ -26,6 +26,8 @@ class Sample:
     weights: list[NDArray[np.float64]]
     counts: Indices
     """The rows come worker by worker, and each worker held has this many."""
+    clusters: Indices | None = None
+    """For each row of `table`, the code of its `data.group`, if rows come in groups."""
 
     def by_worker(self, dataset: int) -> Iterator[tuple[Indices, NDArray[np.float64]]]:
         """Each held worker's rows, with their weights."""
@@ -68,6 +70,8 @@ class Shards:
     """Whether S′ replaces a row of the shard."""
     positives: Indices | None
     """The positive rows in each shard of S, where the labels are binary."""
+    pool: int = 0
+    """How many training rows all the workers' shards were drawn from."""
 
     @property
     def replaced(self) -> Indices:

@@ -55,6 +55,7 @@ class Training:
     origin: Indices
     labels: NDArray[Any] | None = None
     owners: Owners | None = None
+    clusters: Indices | None = None
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ class Testing:
     weights: NDArray[np.float64]
     counts: Indices | None = None
     """Where these are only the rows of this process's workers, how many each has."""
+    clusters: Indices | None = None
 
     @classmethod
     def evenly(cls, table: Table) -> "Testing":
