@@ -4,8 +4,7 @@ Every process of the S side evaluates its own rows, in step with the others.
 """
 
 import re
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -18,10 +17,12 @@ from distsgda import randomness
 from distsgda.comm.team import Team
 from distsgda.config import Config
 from distsgda.data.rows import Batch
-from distsgda.data.shards import Sample, Shards
+from distsgda.data.shards import Indices, Sample, Shards
 from distsgda.errors import InputError
 from distsgda.measure.exact_risks import has_closed_forms
 from distsgda.measure.ranking import Ranking
+from distsgda.measure.risks import Risks
+from distsgda.measure.whole_set import WholeSet
 from distsgda.problems.game import Game
 from distsgda.products import QuickLayers
 from distsgda.randomness import Stream
@@ -29,11 +30,15 @@ from distsgda.seeding import seed_globals
 
 Figures = dict[str, NDArray[np.float64]]
 """Metrics by name, with one value for each replicate."""
+Piece = tuple[np.uint64, Indices]
+"""Some rows of a sample's table, after the key of their noise."""
 
 ROWS_AT_ONCE = 512
 
 
 class Evaluation:
+    """Takes the objective, AUC and the problem's metrics on S and on the test rows."""
+
     def __init__(
         self, config: Config, game: Game, shards: Shards, team: Team, private: bool, stacked: bool
     ) -> None:
@@ -41,11 +46,11 @@ class Evaluation:
         self.config, self.game, self.team = config, game, team
         self._products = nullcontext if stacked else QuickLayers
         self.samples = {"train": shards.train} | ({"test": shards.test} if shards.test else {})
-        some = torch.from_numpy(shards.rows[0, 0, :2])
+        self.whole_set, some = WholeSet(self, private), shards.rows[0, 0, :2]
         # A first call names the problem's metrics, and shows a fault in them before training.
         with game.evaluating():
-            batch, start = shards.table.take(some), game.start_model()
-            self.means = [*self._batch_means(start, batch, np.uint64(0), len(some))]
+            batch, start = shards.table.take(torch.from_numpy(some)), game.start_model()
+            self.means = [*self.batch_means(start, shards.train, [(np.uint64(0), some)])]
             self.ranking = game.problem.scores and Ranking(game, team, private, stacked, batch)
         self.needs_rows = len(self.means) > 1 or not has_closed_forms(config, game)
         """Closed forms give the objective, so only a problem's own metrics need a pass then."""
@@ -54,13 +59,15 @@ class Evaluation:
         if shards.test:
             self.names += [f"gap/{kind}" for kind in ("objective", "auc") if kind in kinds]
 
-    def at(self, models: Tensor) -> Figures:
+    def at(self, models: Tensor) -> Risks:
         """`models` has a row for each replicate. The figures are complete on rank 0."""
-        figures: Figures = {}
+        found = Risks()
+        figures = found.each
         with self.game.evaluating():
             for part, sample in self.samples.items():
-                means = self._means(models, part, sample) if self.needs_rows else {}
-                figures |= {f"{name}/{part}": values for name, values in means.items()}
+                if self.needs_rows:
+                    means, found.not_means[part] = self._means(models, part)
+                    figures |= {f"{name}/{part}": values for name, values in means.items()}
                 if self.ranking:
                     seeds = self.config.replicates.seeds
                     figures[f"auc/{part}"] = self.ranking.areas(models, sample, seeds)
@@ -68,7 +75,7 @@ class Evaluation:
             figures["gap/objective"] = figures["objective/test"] - figures["objective/train"]
         if "gap/auc" in self.names:
             figures["gap/auc"] = figures["auc/train"] - figures["auc/test"]
-        return figures
+        return found
 
     def pictures(self, model: Tensor) -> dict[str, Tensor]:
         draw = self.game.problem.pictures
@@ -93,8 +100,9 @@ class Evaluation:
             yield from (((batch,), weight) for batch, weight in sample.batches(dataset))
             return
         replicate = dataset * self.config.replicates.seeds
-        for key, rows, weight in self._batches(sample, part, replicate):
-            yield (sample.table.take(rows), *self._noise(key, len(rows))), weight
+        for piece, weight in self.batches(part, replicate):
+            batch, noise = self.joined(sample, [piece])
+            yield (batch, *noise), weight
 
     def _noise(self, key: np.uint64, size: int) -> list[Tensor]:
         game, noise = self.game, self.game.problem.noise
@@ -103,42 +111,74 @@ class Evaluation:
         keys = randomness.fold(np.array([key]), np.arange(size))
         return [noise.draw(keys, game.dtype).to(game.device)]
 
-    def _means(self, models: Tensor, part: str, sample: Sample) -> Figures:
-        sums: dict[str, NDArray[np.float64]] = defaultdict(lambda: np.zeros(len(models)))
+    def _means(self, models: Tensor, part: str) -> tuple[Figures, list[str]]:
+        """The objective and the metrics, and which of the metrics turned out not to be means."""
+        sums, by_batch = np.zeros((len(self.means), len(models))), []
         for replicate, model in enumerate(models):
-            for key, rows, weight in self._batches(sample, part, replicate):
-                with self._products():
-                    means = self._batch_means(model, sample.table.take(rows), key, len(rows))
-                for name, mean in means.items():
-                    sums[name][replicate] += weight * mean
-        totals = self.team.total(torch.from_numpy(np.stack([sums[name] for name in self.means])))
-        return dict(zip(self.means, totals.numpy(), strict=True))
+            found = []
+            for piece, weight in self.batches(part, replicate):
+                found.append(
+                    [*self.batch_means(model, self.samples[part], [piece], self.means).values()]
+                )
+                with np.errstate(all="ignore"):
+                    sums[:, replicate] += weight * np.array(found[-1])
+            by_batch.append(np.array(found))
+        totals = self.team.total(torch.from_numpy(sums)).numpy()
+        figures = dict(zip(self.means, totals, strict=True))
+        if not_means := self.whole_set.not_means(models, part, by_batch):
+            figures |= self.whole_set.values(models, part, not_means)
+        return figures, not_means
 
-    def _batches(
-        self, sample: Sample, part: str, replicate: int
-    ) -> Iterator[tuple[np.uint64, Tensor, float]]:
-        """A batch never spans two workers, so neither it nor its noise depends on the layout."""
+    def batches(self, part: str, replicate: int) -> Iterator[tuple[Piece, float]]:
+        """This process's batches, with their weights.
+
+        A batch never spans two workers, so neither it nor its noise depends on the layout.
+        """
         dataset = replicate // self.config.replicates.seeds
-        shards = zip(self.team.layout.held, sample.by_worker(dataset), strict=True)
+        shards = zip(self.team.layout.held, self.samples[part].by_worker(dataset), strict=True)
         for worker, (rows, weights) in shards:
             pieces = np.array_split(np.arange(len(rows)), -(-len(rows) // ROWS_AT_ONCE) or 1)
             coordinates = part == "test", replicate, worker, np.arange(len(pieces))
             keys = randomness.keys(self.config.seed, Stream.EVALUATION, *coordinates)
             for key, piece in zip(keys, pieces, strict=True):
                 if len(piece):
-                    yield key, torch.from_numpy(rows[piece]), float(weights[piece].sum())
+                    yield (key, rows[piece]), float(weights[piece].sum())
 
-    def _batch_means(
-        self, model: Tensor, batch: Batch, key: np.uint64, size: int
+    def joined(self, sample: Sample, pieces: Sequence[Piece]) -> tuple[Batch, list[Tensor]]:
+        """The pieces as one batch, and a list that holds its noise if the problem has any."""
+        batch = sample.table.take(torch.from_numpy(np.concatenate([rows for _, rows in pieces])))
+        noises = zip(*(self._noise(key, len(rows)) for key, rows in pieces), strict=True)
+        return batch, [torch.cat(noise) for noise in noises]
+
+    def batch_means(
+        self,
+        model: Tensor,
+        sample: Sample,
+        pieces: Sequence[Piece],
+        names: Sequence[str] | None = None,
+        attempt: int = 0,
     ) -> dict[str, float]:
+        """`values` on the pieces as one batch. Each `attempt` seeds the generators differently."""
+        arguments = self.joined(sample, pieces)
+        seed_globals(int(pieces[0][0]) ^ attempt)
+        with self._products():
+            values = self.values(model, *arguments, names)
+        return {name: value.double().mean().item() for name, value in values.items()}
+
+    def values(
+        self, model: Tensor, batch: Batch, noise: list[Tensor], names: Sequence[str] | None
+    ) -> dict[str, Tensor]:
+        """The objective and the problem's metrics on a batch: all of them, or those named."""
         game, problem = self.game, self.game.problem
-        arguments: tuple[Any, ...] = (*game.unpack(model), batch, *self._noise(key, size))
-        seed_globals(int(key))
-        own = game.call(problem.metrics, *arguments) if problem.metrics else {}
-        for name in own:
+        arguments: tuple[Any, ...] = (*game.unpack(model), batch, *noise)
+        found = {}
+        if problem.metrics and names != ["objective"]:
+            found = dict(game.call(problem.metrics, *arguments))
+        for name in found:
             _check_name("metric", name)
-        means = {"objective": game.call(problem.loss, *arguments), **own}
-        return {k: torch.as_tensor(v).detach().double().mean().item() for k, v in means.items()}
+        if names is None or "objective" in names:
+            found = {"objective": game.call(problem.loss, *arguments), **found}
+        return {name: torch.as_tensor(found[name]).detach() for name in names or found}
 
 
 def _check_name(kind: str, name: str) -> None:

@@ -45,6 +45,7 @@ class ExactRisks:
             return team.total(torch.from_numpy(exact.moments(sample))).numpy()
 
         moments = {"empirical": summed(shards.train)}
+        self.knows_population = fresh_samples and exact.population is not None
         if fresh_samples and exact.population is not None:
             moments["population"] = exact.population[None]
         elif shards.test:

@@ -13,19 +13,27 @@ import numpy as np
 
 from distsgda.config.schema import ReplicatesConfig
 from distsgda.measure.intervals import mean_interval
-from distsgda.problems.exact import Floats, Responses
+from distsgda.problems.exact import Floats, Replies, Responses
 
 KINDS = ("strong_pd", "excess_primal")
 
 
 @dataclass
 class Risks:
+    """Figures of one evaluation, and what their intervals need to know about them."""
+
     each: dict[str, Floats] = field(default_factory=dict)
     """One value a replicate."""
     across: dict[str, tuple[float, float, float]] = field(default_factory=dict)
     """Figures of all the replicates together, with the ends of their 95% intervals."""
+    replies: dict[str, Replies | None] = field(default_factory=dict)
+    """The best responses behind the `empirical` and the `population` risks."""
+    not_means: dict[str, list[str]] = field(default_factory=dict)
+    """For `train` and `test`, the metrics that were taken over the whole set."""
 
     def add(self, other: "Risks", prefix: str = "") -> Self:
+        """Take in the other's figures, under names that start with the prefix."""
+        self.replies.update({prefix + where: found for where, found in other.replies.items()})
         self.each.update({prefix + name: values for name, values in other.each.items()})
         self.across.update({prefix + name: values for name, values in other.across.items()})
         return self
@@ -88,6 +96,7 @@ def risks(responses: Mapping[str, Responses], pools: Floats) -> Risks:
     """`responses` has the entry `empirical`, and `population` if there is one."""
     figures, brackets = Risks(), {}
     for where, found in responses.items():
+        figures.replies[where] = found.replies
         figures.each[f"risk/strong_pd/{where}"] = _shortfall(found.upper, found.lower)
         figures.each[f"risk/excess_primal/{where}"] = _shortfall(found.upper, found.minimum)
         if len(pools):

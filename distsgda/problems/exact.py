@@ -4,12 +4,13 @@ They work from moments: weighted sums over rows, which add up over processes. Af
 an evaluation needs neither rows nor communication. Everything here is NumPy, in float64.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from distsgda.data.shards import Sample
 
@@ -21,6 +22,13 @@ class Points(NamedTuple):
 
     x: dict[str, Floats]
     y: dict[str, Floats]
+
+
+Replies = Callable[[], Mapping[str, Points | Tensor]]
+"""Gives the points at which F takes the values `upper`, `lower` and `minimum`, by those names.
+
+A tensor has one model a replicate, and points may leave axes to broadcasting.
+"""
 
 
 @dataclass(frozen=True)
@@ -43,6 +51,8 @@ class Responses:
 
     That pair maximises the pool's weighted mean of this difference.
     """
+    replies: Replies | None = None
+    """Without them, a population risk on test rows has no interval."""
 
 
 Objective = Callable[[Points], Responses]

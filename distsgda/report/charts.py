@@ -60,7 +60,7 @@ class Panel:
         ends, signed = ends[ends > 0], bool((shown < 0).any())
         wide = len(ends) and (logarithmic or self.is_wide)
         linear = not (wide and (self.magnitude or self.has_bound))
-        self._draw_bands(as_factors=self.magnitude and not linear and not signed)
+        self._draw_bands()
         if linear:
             if self.magnitude and not signed:
                 self.axes.set_ylim(0, 1.04 * abs(self.axes.get_ylim()[1]))
@@ -72,13 +72,15 @@ class Panel:
             self.axes.set_ylim(low / 2, 2 * min(np.nanmax(shown), low * 10**MOST_DECADES))
             log_axis(self.axes, "y")
 
-    def _draw_bands(self, as_factors: bool) -> None:
-        """A band that reaches zero would flood a logarithmic panel: there it is the logarithm's."""
-        for (times, mean, low, high), colour in self._bands:
-            if as_factors:
-                with np.errstate(invalid="ignore"):
-                    low, high = (mean * np.exp(end / mean - 1) for end in (low, high))
-            self.axes.fill_between(times, low, high, color=colour, alpha=0.12, linewidth=0)
+    def _draw_bands(self) -> None:
+        """Through the times that have an interval. A single one is drawn as a bar."""
+        for (times, _, low, high), colour in self._bands:
+            known = ~np.isnan(low + high)
+            band = times[known], low[known], high[known]
+            if known.sum() == 1:
+                self.axes.vlines(*band, color=colour, alpha=0.4, linewidth=2.5)
+            else:
+                self.axes.fill_between(*band, color=colour, alpha=0.12, linewidth=0)
 
     def _logarithmic_around_zero(self, least: float, most: float) -> None:
         linear = 10 ** np.ceil(np.log10(-least))

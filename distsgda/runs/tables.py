@@ -1,4 +1,4 @@
-"""The two tables that grow during a run: `metrics.csv` and `aggregate.csv`."""
+"""A run's tables: `metrics.csv` and `aggregate.csv`, which grow, and the contributions."""
 
 import csv
 import io
@@ -10,10 +10,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import torch
 from numpy.typing import NDArray
 from pyarrow.csv import WriteOptions, write_csv
+from safetensors.numpy import load_file
+
+from distsgda.runs.files import replacing, write_tensors
 
 METRICS, AGGREGATE = "metrics.csv", "aggregate.csv"
+CONTRIBUTIONS = "contributions.safetensors"
 ROWS_AT_ONCE = 2048
 
 
@@ -67,6 +72,17 @@ def append_aggregate(
     )
     with (folder / AGGREGATE).open("ab") as file:
         file.write(_lines(rows))
+
+
+def write_contributions(folder: Path, tables: Mapping[str, NDArray[np.float64]]) -> None:
+    """Store the last round's packed `Contributions`, from which a study pairs its settings."""
+    with replacing(folder / CONTRIBUTIONS) as partial:
+        write_tensors(partial, {k: torch.from_numpy(v).contiguous() for k, v in tables.items()})
+
+
+def read_contributions(folder: Path) -> dict[str, NDArray[np.float64]]:
+    """What `write_contributions` stored, or nothing."""
+    return load_file(folder / CONTRIBUTIONS) if (folder / CONTRIBUTIONS).is_file() else {}
 
 
 def _formatted(table: pa.RecordBatch) -> pa.Buffer:

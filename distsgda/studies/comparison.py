@@ -8,9 +8,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from distsgda.errors import InputError
-from distsgda.measure.intervals import Floats, mean_interval
+from distsgda.measure.intervals import (
+    Contributions,
+    Floats,
+    independent_units,
+    interval_on_new_data,
+    mean_interval,
+    within_range,
+)
 from distsgda.runs.tables import Estimate
-from distsgda.studies.effects import Effect, independent_units, paired_effect
+from distsgda.studies.effects import Effect, effect_on_new_data, paired_effect
 from distsgda.studies.manifest import Section, Sweep
 from distsgda.studies.record import Record
 
@@ -42,16 +49,38 @@ class Level:
     def has(self, metric: str) -> bool:
         return bool(self.records) and all(metric in record.names for record in self.records)
 
-    def units(self, metric: str) -> Floats | None:
-        """The independent final values, if the metric has a value for each replicate."""
+    def values(self, metric: str) -> Floats | None:
+        """Each replicate's final value, if the metric has one."""
         if not self.has(metric) or metric not in self.records[0].table:
             return None
-        values = np.mean([record.final(metric) for record in self.records], 0)
-        return independent_units(values, self.records[0].seeds)
+        return np.mean([record.final(metric) for record in self.records], 0)
+
+    def units(self, metric: str) -> Floats | None:
+        """The independent final values, if the metric has a value for each replicate."""
+        values = self.values(metric)
+        return None if values is None else independent_units(values, self.records[0].seeds)
+
+    def is_on_test_rows(self, metric: str) -> bool:
+        """Whether the metric's interval needs contributions."""
+        return any(record.is_on_test_rows(metric) for record in self.records)
+
+    def contributions(self, metric: str) -> Contributions | None:
+        """Those of `values`, if every run has stored its own."""
+        found = [each for record in self.records if (each := record.contributions(metric))]
+        if len(found) < len(self.records):
+            return None
+        return Contributions.combined([(1 / len(found), each) for each in found])
 
     def estimate(self, metric: str) -> Estimate:
-        if (units := self.units(metric)) is not None:
-            return Estimate(*map(float, mean_interval(units, seeds=1)))
+        """The metric's final mean, with its interval."""
+        if (values := self.values(metric)) is not None:
+            seeds = self.records[0].seeds
+            ends = (
+                interval_on_new_data(values, seeds, self.contributions(metric))
+                if self.is_on_test_rows(metric)
+                else mean_interval(values, seeds)
+            )
+            return Estimate(*map(float, within_range(metric, *ends)))
         if self.has(metric) and len(self.records) == 1:
             return self.records[0].estimate(metric)
         return Estimate(math.nan, math.nan, math.nan)
@@ -80,13 +109,18 @@ class Part:
             self.notes.append(f"No run measured {', '.join(missing)}.")
         self.paired = [m for m in self.metrics if any(m in r.table for r in self.records)]
         """The metrics with a value for each replicate, which weak risks do not have."""
+        if lacking := [m for m in self.paired if any(_lacks_interval(r, m) for r in self.records)]:
+            self.notes.append(
+                "Some runs did not store what the chance in their test rows does to "
+                f"{', '.join(lacking)}, so there is no interval. A run in a new folder will."
+            )
         count = sum(len(sweep.labels) - 1 for sweep in section.sweeps)
         self.comparisons = [
             Comparison(
                 sweep.factor,
                 reference.label,
                 level.label,
-                {metric: _effect(reference, level, metric, count) for metric in self.paired},
+                {metric: effect_between(reference, level, metric, count) for metric in self.paired},
             )
             for sweep, levels in self.sweeps
             for reference in [next((each for each in levels if each.records), levels[0])]
@@ -142,10 +176,22 @@ class Part:
             )
 
 
-def _effect(reference: Level, level: Level, metric: str, comparisons: int) -> Effect:
+def _lacks_interval(record: Record, metric: str) -> bool:
+    needs = record.replicates > 1 and metric in record.names and record.is_on_test_rows(metric)
+    return needs and not record.contributions(metric)
+
+
+def effect_between(reference: Level, level: Level, metric: str, comparisons: int) -> Effect:
+    """The effect on a metric of going from the reference to the level."""
     if not level.records:
         return Effect.unknown(level.status)
-    before, after = reference.units(metric), level.units(metric)
+    before, after = reference.values(metric), level.values(metric)
     if before is None or after is None:
         return Effect.unknown("not measured")
-    return paired_effect(before, after, is_magnitude(metric), comparisons)
+    seeds, both = level.records[0].seeds, (reference, level)
+    units = (independent_units(values, seeds) for values in (before, after))
+    effect = paired_effect(next(units), next(units), is_magnitude(metric), comparisons)
+    if any(each.is_on_test_rows(metric) for each in both):
+        shared = [each.contributions(metric) for each in both]
+        effect = effect_on_new_data(effect, before, after, seeds, shared, comparisons)
+    return effect

@@ -1,11 +1,13 @@
 """The effect of a change of setting on a metric's mean, from paired replicates."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from distsgda.measure.intervals import CONFIDENCE, Floats
+from distsgda.measure.intervals import Contributions, Floats, margin_on_new_data
+from distsgda.measure.intervals import quantile as student_quantile
 
 RISES, FALLS, UNCLEAR = "rises", "falls", "no clear effect"
 SIDES = np.array([-1.0, 1.0])
@@ -42,19 +44,11 @@ class Effect(NamedTuple):
         return f"{float(f'{value:.2g}'):+g}".replace("-", "−")
 
 
-def independent_units(values: Floats, seeds: int) -> Floats:
-    """The data constructions' means along the last axis, or the seeds if there is only one."""
-    count = values.shape[-1]
-    return values.reshape(*values.shape[:-1], -1, seeds).mean(-1) if count > seeds else values
-
-
 def paired_effect(before: Floats, after: Floats, as_ratio: bool, comparisons: int = 1) -> Effect:
     """The difference or the ratio of two means over the same independent units.
 
     The confidence holds for `comparisons` such intervals together (Bonferroni).
     """
-    from scipy.special import stdtrit
-
     units, count = np.stack([before, after]), len(before)
     if not np.isfinite(units).all():
         return Effect.unknown("not finite")
@@ -62,11 +56,46 @@ def paired_effect(before: Floats, after: Floats, as_ratio: bool, comparisons: in
     estimate = float(after.mean() / before.mean() if is_ratio else (after - before).mean())
     if count == 1:
         return Effect(estimate, math.nan, math.nan, is_ratio, "one draw")
-    quantile = stdtrit(count - 1, 1 - (1 - CONFIDENCE) / 2 / comparisons)
+    quantile = student_quantile(count - 1, comparisons)
     if is_ratio:
         (low, high), size = _ratio_interval(units, quantile), estimate
     else:
         (low, high), size = _student(after - before, quantile), np.abs(units).mean()
+    return _judged(estimate, low, high, is_ratio, size)
+
+
+def effect_on_new_data(
+    paired: Effect,
+    before: Floats,
+    after: Floats,
+    seeds: int,
+    contributions: Sequence[Contributions | None],
+    comparisons: int = 1,
+) -> Effect:
+    """A `paired_effect` whose interval also counts the chance in the test rows and the file.
+
+    The values are by replicate, and `contributions` has those of `before` and of `after`.
+    """
+    first, second = contributions
+    if math.isnan(paired.low):
+        return paired
+    # The logarithm of a ratio of means is, to first order, a difference of scaled values.
+    a, b = (1 / values.mean() if paired.is_ratio else 1.0 for values in (before, after))
+    margin = math.nan
+    if first and second:
+        shared = Contributions.combined([(-a, first), (b, second)])
+        margin = margin_on_new_data(b * after - a * before, seeds, shared, comparisons)
+    if math.isnan(margin):
+        return Effect(paired.estimate, math.nan, math.nan, paired.is_ratio, "no interval")
+    estimate = paired.estimate
+    if not paired.is_ratio:
+        return _judged(estimate, estimate - margin, estimate + margin, False, abs(before).mean())
+    with np.errstate(over="ignore"):
+        low, high = estimate * np.exp(SIDES * margin)
+    return _judged(estimate, min(low, paired.low), max(high, paired.high), True, estimate)
+
+
+def _judged(estimate: float, low: float, high: float, is_ratio: bool, size: float) -> Effect:
     low, high = min(low, estimate - RESOLUTION * size), max(high, estimate + RESOLUTION * size)
     unchanged = 1 if is_ratio else 0
     verdict = RISES if low > unchanged else FALLS if high < unchanged else UNCLEAR

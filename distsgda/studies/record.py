@@ -10,9 +10,16 @@ import numpy as np
 import yaml
 
 from distsgda.config.composition import flatten
-from distsgda.measure.intervals import Floats, mean_interval
+from distsgda.measure.intervals import (
+    Contributions,
+    Floats,
+    involves_test_rows,
+    mean_interval,
+    stored_interval,
+    within_range,
+)
 from distsgda.runs.folder import RunFolder
-from distsgda.runs.tables import AGGREGATE, METRICS, Estimate
+from distsgda.runs.tables import AGGREGATE, METRICS, Estimate, read_contributions
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -83,8 +90,23 @@ class Record:
         return self.table[metric].to_numpy(float)[-self.replicates :]
 
     def estimate(self, metric: str) -> Estimate:
-        ends = self.summary["intervals"].get(metric, (math.nan, math.nan))
-        return Estimate(*map(float, (self.summary["metrics"].get(metric, math.nan), *ends)))
+        """The mean and the interval of the last evaluation."""
+        return Estimate(*map(float, stored_interval(self.summary, metric)))
+
+    def is_on_test_rows(self, metric: str) -> bool:
+        """Whether the spread of the replicates leaves out a part of a metric's chance."""
+        if self.summary.get("intervals_since"):
+            return metric in self.summary["on_test_rows"]
+        return involves_test_rows(metric)
+
+    def contributions(self, metric: str) -> Contributions | None:
+        """Those of a metric in the last round, if the run finished and stored them."""
+        table = self._contributions.get(metric) if self.status == "finished" else None
+        return None if table is None else Contributions.unpacked(table)
+
+    @cached_property
+    def _contributions(self) -> dict[str, Floats]:
+        return read_contributions(self.folder)
 
     def _read(self, name: str) -> "pd.DataFrame":
         """A run that is still going, or was killed, may have written half a line."""
@@ -100,14 +122,22 @@ def curve_of(
     if not records or any(metric not in record.names for record in records):
         return None
     first = records[0]
-    if metric not in first.table:  # It exists only across one run's replicates.
+    on_test_rows = any(record.is_on_test_rows(metric) for record in records)
+    if len(records) == 1 and (on_test_rows or metric not in first.table):
         rows = first.aggregate[first.aggregate["metric"] == metric]
-        rounds, *ends = rows[["round", "mean", "low", "high"]].to_numpy(float).T
-        return Curve(rounds * first.per_round(unit), *ends) if len(records) == 1 else None
+        rounds, mean, *ends = rows[["round", "mean", "low", "high"]].to_numpy(float).T
+        since = first.summary.get("intervals_since") or math.inf
+        low, high = np.where(involves_test_rows(metric) & (rounds < since), np.nan, ends)
+        return Curve(rounds * first.per_round(unit), *within_range(metric, mean, low, high))
+    if metric not in first.table:  # It exists only across one run's replicates.
+        return None
     series = [record.series(metric, unit) for record in records]
     times = np.array(sorted(set.intersection(*(set(own) for own, _ in series))))
     if not len(times):
         return None
     with np.errstate(over="ignore", invalid="ignore"):
         values = np.mean([found[np.isin(own, times)] ** power for own, found in series], 0)
-    return Curve(times, *mean_interval(values, first.seeds))
+    mean, low, high = mean_interval(values, first.seeds)
+    if on_test_rows:  # Contributions are stored for the last round alone.
+        low = high = np.full_like(mean, np.nan)
+    return Curve(times, *within_range(metric, mean, low, high))

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from distsgda.comm.team import Team
+from distsgda.measure.contributions import ContributionMeter
 from distsgda.measure.estimated_risks import EstimatedRisks
+from distsgda.measure.estimates import estimates
 from distsgda.measure.evaluation import Evaluation, Figures
 from distsgda.measure.exact_risks import ExactRisks, has_closed_forms
-from distsgda.measure.intervals import mean_interval
+from distsgda.measure.intervals import Contributions, involves_test_rows, mean_interval
 from distsgda.measure.risks import Risks
 from distsgda.measure.stability import distances
 from distsgda.runs.tables import Estimate
@@ -23,12 +25,17 @@ SIDE_NAMES = ("S", "S_prime")
 
 @dataclass
 class Assessment:
+    """The figures of one evaluated round."""
+
     figures: Figures = field(default_factory=dict)
     across: dict[str, Estimate] = field(default_factory=dict)
     """The figures that exist only across replicates."""
+    contributions: dict[str, Contributions] = field(default_factory=dict)
 
 
 class Assessor:
+    """Takes the figures of an evaluated round, of the last iterate and of the running average."""
+
     def __init__(self, experiment: Experiment, team: Team, stacked: bool) -> None:
         config, self.game, self.team = experiment.config, experiment.game, team
         self.evaluation = Evaluation(
@@ -44,29 +51,43 @@ class Assessor:
             self.meters.append(EstimatedRisks(self.evaluation, experiment.shards))
         self.names = self.evaluation.names + [name for each in self.meters for name in each.names]
         self.across = [name for each in self.meters for name in each.across]
+        self.contributions, tested = None, self._on_test_rows()
+        if tested and team.on_main and config.replicates.count > 1:
+            self.contributions = ContributionMeter(
+                self.evaluation, experiment.shards, tested, experiment.data.fresh_samples, stacked
+            )
+        self.on_test_rows = {prefix + name for name in tested for prefix in ("", AVERAGE)}
         if config.average:
             paired = AVERAGE_DISTANCES if experiment.layout.paired else ()
             self.names += [AVERAGE + name for name in (*paired, *self.names)]
             self.across += [AVERAGE + name for name in self.across]
 
-    def at(self, averages: dict[str, list[Tensor]]) -> Assessment:
+    def at(self, averages: dict[str, list[Tensor]], with_contributions: bool) -> Assessment:
         """`averages` are those of `Replicas.worker_averages`. The result is whole on rank 0."""
         assessment = Assessment()
         if not self.team.on_main:
             return assessment
         last = averages[""]
-        found = self._of_models(last)
+        found, models = Risks(), {"": last}
         if AVERAGE in averages:
-            found.add(self._of_running_average(averages[AVERAGE], last), AVERAGE)
+            models[AVERAGE] = _with_buffers(averages[AVERAGE], last)
+        for prefix, sides in models.items():
+            found.add(own := self._of_models(sides), prefix)
+            if with_contributions and (meter := self.contributions):
+                twins = {} if meter.twin_scale is None else self._of_models(sides[1:]).each
+                measured = meter.at(sides[0], own, twins)
+                assessment.contributions |= {prefix + name: c for name, c in measured.items()}
+        if len(averages.get(AVERAGE, ())) == 2:
+            found.add(self._distances(*averages[AVERAGE]), AVERAGE)
         assessment.figures = found.each
         assessment.across = {name: Estimate(*value) for name, value in found.across.items()}
         return assessment
 
     def estimates(self, latest: Figures, assessment: Assessment) -> dict[str, Estimate]:
         """The means and 95% intervals of one round. `latest` has all its figures, by replicate."""
-        ends = mean_interval(np.array([*latest.values()]), self.evaluation.config.replicates.seeds)
-        found = zip(latest, map(Estimate._make, np.transpose(ends).tolist()), strict=True)
-        return dict(found) | assessment.across
+        seeds, across = self.evaluation.config.replicates.seeds, assessment.across
+        found = estimates(latest, across, seeds, self.on_test_rows, assessment.contributions)
+        return {name: Estimate(*ends) for name, ends in found.items()}
 
     def pictures(self, averages: dict[str, list[Tensor]]) -> dict[str, Tensor]:
         """Of replicate 0, from each side."""
@@ -77,19 +98,30 @@ class Assessor:
         }
 
     def _of_models(self, sides: list[Tensor]) -> Risks:
-        found = Risks(self.evaluation.at(sides[0]))
+        found = self.evaluation.at(sides[0])
         for meter in self.meters:
             found.add(meter.at(sides))
         return found
 
-    def _of_running_average(self, sides: list[Tensor], last: list[Tensor]) -> Risks:
-        """Buffers are not averaged over time, so the last iterate's serve."""
-        width, pairs = sides[0].shape[-1], zip(sides, last, strict=True)
-        found = self._of_models([torch.cat([z.to(m.dtype), m[:, width:]], -1) for z, m in pairs])
-        if len(sides) == 2:
-            gap, layers = (sides[0] - sides[1]).square().cpu().numpy(), self.game.layers()
-            squares = np.stack([gap[:, span].sum(-1) for span in layers.values()], -1)
-            found.each |= {
-                k: v for k, v in distances(layers, squares).items() if k in AVERAGE_DISTANCES
-            }
-        return found
+    def _on_test_rows(self) -> list[str]:
+        """The figures that test rows enter. Closed forms may know the population itself."""
+        known = {
+            name
+            for meter in self.meters
+            if isinstance(meter, ExactRisks) and meter.knows_population
+            for name in (*meter.names, *meter.across, "objective/test", "gap/objective")
+        }
+        return [n for n in self.names + self.across if involves_test_rows(n) and n not in known]
+
+    def _distances(self, models: Tensor, twins: Tensor) -> Risks:
+        gap, layers = (models - twins).square().cpu().numpy(), self.game.layers()
+        squares = np.stack([gap[:, span].sum(-1) for span in layers.values()], -1)
+        return Risks(
+            {k: v for k, v in distances(layers, squares).items() if k in AVERAGE_DISTANCES}
+        )
+
+
+def _with_buffers(sides: list[Tensor], last: list[Tensor]) -> list[Tensor]:
+    """Buffers are not averaged over time, so the last iterate's serve."""
+    width, pairs = sides[0].shape[-1], zip(sides, last, strict=True)
+    return [torch.cat([z.to(m.dtype), m[:, width:]], -1) for z, m in pairs]

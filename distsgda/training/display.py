@@ -15,6 +15,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
+from distsgda.measure.intervals import stored_interval
+
 SECONDS_BETWEEN_LINES = 5.0
 HEADLINES = (
     "stability/(argument|primal|dual|worker)|bound/argument",
@@ -79,7 +81,7 @@ class Display:
         if replicates > 1:
             table.add_column("95% interval", justify="right")
         for name in (n for kind in HEADLINES for n in summary["metrics"] if re.fullmatch(kind, n)):
-            low, high = map(float, summary["intervals"].get(name, ("nan", "nan")))
+            _, low, high = stored_interval(summary, name)
             interval = [] if math.isnan(low) else [f"{low:.4g} to {high:.4g}"]
             note = " (says nothing)" * (name in summary["bounds"]["say_nothing"])
             table.add_row(name + note, f"{float(summary['metrics'][name]):.4g}", *interval)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from distsgda.measure.stability import Series
 from distsgda.runs.recorder import Recorder
+from distsgda.runs.tables import write_contributions
 from distsgda.training.assessment import Assessment
 from distsgda.training.display import Display
 from distsgda.training.process import return_freed_memory
@@ -17,6 +18,8 @@ from distsgda.training.run import Run
 
 CHECKPOINT_SHARE = 0.02
 """Checkpoints by time are spaced further apart if they would take more of the run than this."""
+EVALUATIONS_PER_INTERVAL = 20
+"""Intervals on new data cost several evaluations, so few have them unless `eval_every` is set."""
 
 
 class Verdict(NamedTuple):
@@ -83,7 +86,10 @@ def _checkpoint(run: Run) -> float:
 def _assess(run: Run, round: int) -> Assessment | None:
     if not run.pacing.evaluates(round):
         return None
-    assessment = run.assessor.at(worker_averages(run))
+    every = run.config.eval_every or EVALUATIONS_PER_INTERVAL * run.pacing.eval_every
+    assessment = run.assessor.at(
+        worker_averages(run), round % every == 0 or round == run.config.rounds
+    )
     run.progress.evaluated = round
     run.clock.lap("evaluating")
     return assessment
@@ -108,6 +114,11 @@ def _record_estimates(run: Run, recorder: Recorder, series: Series, assessment: 
     diverged = int(_non_finite(series)[-1].sum())
     recorder.add_estimates(round, estimates, replicates.count, diverged)
     run.progress.estimates = dict(estimates)
+    run.progress.intervals_since = run.progress.intervals_since or round
+    if round == run.config.rounds and assessment.contributions:
+        write_contributions(
+            recorder.folder, {name: c.packed() for name, c in assessment.contributions.items()}
+        )
 
 
 def _record_pictures(run: Run) -> None:

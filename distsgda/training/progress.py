@@ -24,6 +24,8 @@ class Progress:
     evaluated: int = 0
     """The round that `estimates` belong to."""
     estimates: dict[str, tuple[float, ...]] = field(default_factory=dict)
+    intervals_since: int = 0
+    """The first round whose intervals count the chance in the test rows and the training file."""
     bytes_sent: int = 0
     seconds: dict[str, float] = field(default_factory=dict)
 

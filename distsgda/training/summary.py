@@ -67,6 +67,8 @@ def summary_of(run: "Run", status: str) -> dict[str, Any]:
         "intervals": {
             name: ends for name, (_, *ends) in progress.estimates.items() if not np.isnan(ends[0])
         },
+        "intervals_since": progress.intervals_since,
+        "on_test_rows": sorted(run.assessor.on_test_rows & progress.estimates.keys()),
         "bounds": run.guarantees.summary(progress.estimates),
         "lambda": experiment.network.spectral,
         "steps_per_second": replicas * config.local_steps * progress.round / (loop_seconds or 1),

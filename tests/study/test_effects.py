@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from distsgda.studies.effects import independent_units, paired_effect
+from distsgda.measure.intervals import independent_units
+from distsgda.studies.effects import paired_effect
 
 
 def test_a_difference_has_the_paired_student_interval():
