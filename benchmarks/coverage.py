@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import distsgda
+from distsgda.data import DataFacts
 from distsgda.studies.comparison import Level, effect_between
 from distsgda.studies.record import Record
 
@@ -33,7 +34,7 @@ class Case(NamedTuple):
     share: float
     positive: float = 0.5
     seeds: int = 2
-    change: dict[str, Any] = {"lr": 0.1}  # noqa: RUF012
+    change: dict[str, Any] = {"lr": 0.2}  # noqa: RUF012
 
 
 CASES = {
@@ -53,6 +54,10 @@ def _rows(rng: np.random.Generator, count: int, positive: float) -> tuple[np.nda
 def simulate(case: Case, trials: int, effects: bool = True) -> dict[str, np.ndarray]:
     """For each metric and each effect on one, the [trials, (estimate, low, high)] found."""
     found = defaultdict(list)
+    # With the true positive rate in it, the loss is the same function in every trial.
+    problem = distsgda.auc(
+        data=DataFacts(FEATURES, positive_rate=case.positive, positive_label=1.0)
+    )
     for trial in range(trials):
         rng = np.random.default_rng(trial)
         settings = {
@@ -60,13 +65,13 @@ def simulate(case: Case, trials: int, effects: bool = True) -> dict[str, np.ndar
             "test_data": _rows(rng, case.test, case.positive),
             "samples_per_worker": int(case.file * case.share) // WORKERS - 1,
             "replicates": {"datasets": 8, "seeds": case.seeds},
-            **{"workers": WORKERS, "rounds": 10, "lr": 0.03, "batch_size": 4, "seed": trial},
-            **{"eval_every": 10, "average": False, "checkpoints": False, "progress": False},
+            "workers": WORKERS, "rounds": 4, "lr": 0.08, "batch_size": 4, "seed": trial,
+            "eval_every": 4, "average": False, "checkpoints": False, "progress": False,
         }
         with tempfile.TemporaryDirectory() as scratch:
             levels = []
             for index, change in enumerate([{}, case.change][: 1 + effects]):
-                run = distsgda.train("auc", out=Path(scratch, str(index)), **settings | change)
+                run = distsgda.train(problem, out=Path(scratch, str(index)), **settings | change)
                 levels.append(Level("", [Record(run.folder)], "finished", []))
             for metric in METRICS:
                 found[metric].append(levels[0].records[0].estimate(metric))

@@ -4,6 +4,7 @@ Rows fall into groups by a key that no layout changes, and only sums over groups
 Every process of the S side makes the same calls, and the results are complete on rank 0.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -51,8 +52,11 @@ class ContributionMeter:
             )
         self.share, self.twin_scale = self._twin_scale(shards)
 
-    def at(self, models: Tensor, found: Risks, twins: Figures) -> dict[str, Contributions]:
-        """`found` are the figures of `models`, and `twins` those of their twins, if of use."""
+    def at(
+        self, sides: list[Tensor], found: Risks, measure: Callable[[list[Tensor]], Risks]
+    ) -> dict[str, Contributions]:
+        """From the models on S and, if there is a shadow, on S′. `found` is `measure(sides)`."""
+        models, twins = sides[0], self._twin_changes(sides, measure)
         with self.game.evaluating():
             by_rows = {part: self._of_part(models, part, found) for part in self.groups}
         nothing = np.zeros((len(models), GROUPS))
@@ -67,11 +71,29 @@ class ContributionMeter:
                 # The file acts on a test figure through the model alone. Where no twin shows by
                 # how much, its direct effect on the training figure stands in, and errs wide.
                 direct = -train if name != tested else nothing if twins else train
-                with np.errstate(invalid="ignore"):
-                    change = twins[name] - found.each[name] if twins else nothing[:, 0]
-                twin = change * (1.0 if self.twin_scale is None else self.twin_scale)
+                twin = twins.get(name, nothing[:, 0])
                 contributions[name] = Contributions(sign * test, sign * direct, twin, self.share)
         return contributions
+
+    def _twin_changes(
+        self, sides: list[Tensor], measure: Callable[[list[Tensor]], Risks]
+    ) -> Figures:
+        """Each figure's change along the way to the twin, extended to that of a whole new file.
+
+        Scaling up the change at the twin itself would magnify the jumps of AUC or of an accuracy.
+        """
+        if self.twin_scale is None:
+            return {}
+        game, (models, twins) = self.game, sides
+        step = (twins - models) * torch.from_numpy(self.twin_scale).to(models)[:, None]
+        step[:, game.trained.width :] = 0  # Buffers, such as variances, have ranges of their own.
+        ends = models + step, models - step
+        for model in (*ends[0], *ends[1]):
+            point = game.ordered(game.project(game.unpack(model)[0]))
+            model[: game.trained.width] = game.trained.pack(point, game.dtype, game.device)
+        ahead, behind = (measure([end]).each for end in ends)
+        with np.errstate(invalid="ignore"):
+            return {name: (ahead[name] - behind[name]) / 2 for name in ahead}
 
     def _twin_scale(self, shards: Shards) -> tuple[float, Floats | None]:
         """S's share of the file, and the factor from a twin's change to a new file's, if any."""

@@ -1,25 +1,40 @@
 """Whether the distance between the twins is mostly rounding error."""
 
 import math
+import re
+from collections.abc import Mapping
 
+import numpy as np
 import torch
 from torch import Tensor
 
-ADVICE = "the distance between the twins may be mostly rounding error: repeat with dtype=float64"
+from distsgda.measure.intervals import Floats
+
 MARK = "mostly rounding"
-FACTOR = 0.25
+ADVICE = (
+    "Rounding may make up most of the distance between the twins: use dtype=float64, "
+    "or an S′ that differs more."
+)
+WALK_FACTOR = 0.15
+"""Calibrated against float64 runs: above the resulting level, float32 was within a quarter."""
 
 
-def is_mostly_rounding(
-    models: Tensor, twins: Tensor, distances: Tensor, steps: int, workers: int
-) -> bool:
-    """Whether rounding alone could have put the twins as far apart as they are, on average.
+def rounding_level(models: Tensor, start: Tensor, steps: int, workers: int) -> Floats:
+    """For each model, the distance that rounding alone can put between it and its twin.
 
-    Once twins differ in an entry, each step rounds it differently on the two sides. The errors add
-    up as a random walk, and the workers' average cancels a part of them. Twins that are exactly
-    equal have no such error. `models` and `twins` are [replicates, parameters].
+    Twins that differ round each step differently. The errors add up as a random walk, and the
+    workers' average cancels a part of them. An entry that never moves is never rounded.
     """
-    sizes = torch.where(models != twins, models, 0).double().norm(dim=1)
-    walk = math.sqrt(1 + steps / workers)
-    floor = FACTOR * torch.finfo(models.dtype).eps * walk * sizes.mean()
-    return bool(0 < distances.mean() < floor)
+    walk = max(1.0, WALK_FACTOR * math.sqrt(steps / workers))
+    moved = (torch.where(z != start, z, 0) for z in models[:, : len(start)])
+    sizes = np.array([float(torch.linalg.vector_norm(z)) for z in moved])
+    return torch.finfo(models.dtype).eps * walk * sizes
+
+
+def mostly_rounding(figures: Mapping[str, Floats], level: Floats) -> list[str]:
+    """The stability figures to mark. Twins that are exactly equal have no rounding error."""
+    distances = figures.get("stability/argument")
+    if distances is None or not 0 < distances.sum() < level[distances > 0].sum():
+        return []
+    pattern = "(average/)?(estimate/)?stability/.+"
+    return [name for name, v in figures.items() if re.fullmatch(pattern, name) and np.any(v)]

@@ -33,8 +33,9 @@ MOST_LAYER_NAMES = 8
 
 def run_curves(record: Record) -> Iterator[Exhibit]:
     note = "Means over the replicates, with 95% bands." if record.replicates > 1 else "One draw."
+    marked = f" {record.advice}".rstrip()
     captions = {
-        "stability": ("How far apart the models on S and S′ end up.", STABILITY),
+        "stability": (f"How far apart the models on S and S′ end up.{marked}", STABILITY),
         "learning": ("How well the worker average does.", _learning(record)),
         "risks": ("Risks, and the gaps between population and training data.", _risks(record)),
     }

@@ -64,6 +64,10 @@ class Level:
         """Whether the metric's interval needs contributions."""
         return any(record.is_on_test_rows(metric) for record in self.records)
 
+    def mark(self, metric: str) -> str:
+        """The mark that any of the runs puts on the metric."""
+        return max((record.mark(metric) for record in self.records), default="")
+
     def contributions(self, metric: str) -> Contributions | None:
         """Those of `values`, if every run has stored its own."""
         found = [each for record in self.records if (each := record.contributions(metric))]
@@ -109,6 +113,7 @@ class Part:
             self.notes.append(f"No run measured {', '.join(missing)}.")
         self.paired = [m for m in self.metrics if any(m in r.table for r in self.records)]
         """The metrics with a value for each replicate, which weak risks do not have."""
+        self.notes += {record.advice for record in self.records} - {""}
         if lacking := [m for m in self.paired if any(_lacks_interval(r, m) for r in self.records)]:
             self.notes.append(
                 "Some runs did not store what the chance in their test rows does to "
@@ -194,4 +199,6 @@ def effect_between(reference: Level, level: Level, metric: str, comparisons: int
     if any(each.is_on_test_rows(metric) for each in both):
         shared = [each.contributions(metric) for each in both]
         effect = effect_on_new_data(effect, before, after, seeds, shared, comparisons)
+    if mark := reference.mark(metric) or level.mark(metric):
+        return effect._replace(low=math.nan, high=math.nan, verdict=mark)
     return effect

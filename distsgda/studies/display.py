@@ -84,6 +84,7 @@ class StudyDisplay:
             self.text.console.print(table, soft_wrap=False)
         folder = os.path.relpath(study.folder)
         lines = {"report": f"{folder}/report.html"} if reported else {}
+        lines |= {"rounding": r.advice for part in study.parts for r in part.records if r.advice}
         lines |= {"table": f"{folder}/results.csv", "compare": f"tensorboard --logdir {folder}"}
         self.text.plan(lines)
 

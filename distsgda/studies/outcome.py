@@ -103,6 +103,7 @@ def _replicate_rows(record: Record) -> Iterator[dict[str, Any]]:
     for row, diverged in zip(last.to_dict("records"), broken, strict=True):
         place = {key: row[key] for key in ("round", "replicate")}
         place |= {"dataset": row["replicate"] // record.seeds, "diverged": diverged}
+        place |= {"mostly_rounding": True} if record.advice else {}
         yield place | (row if record.status == "finished" else {})
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import yaml
 
 from distsgda.config.composition import flatten
+from distsgda.measure import rounding
 from distsgda.measure.intervals import (
     Contributions,
     Floats,
@@ -98,6 +99,15 @@ class Record:
         if self.summary.get("intervals_since"):
             return metric in self.summary["on_test_rows"]
         return involves_test_rows(metric)
+
+    def mark(self, metric: str) -> str:
+        """The words that go beside a stability figure that is mostly rounding error."""
+        return rounding.MARK * (metric in self.summary.get("mostly_rounding", ()))
+
+    @property
+    def advice(self) -> str:
+        """What to do about the marked figures, if there are any."""
+        return rounding.ADVICE * bool(self.summary.get("mostly_rounding"))
 
     def contributions(self, metric: str) -> Contributions | None:
         """Those of a metric in the last round, if the run finished and stored them."""

@@ -12,8 +12,9 @@ from distsgda.measure.estimated_risks import EstimatedRisks
 from distsgda.measure.estimates import estimates
 from distsgda.measure.evaluation import Evaluation, Figures
 from distsgda.measure.exact_risks import ExactRisks, has_closed_forms
-from distsgda.measure.intervals import Contributions, involves_test_rows, mean_interval
+from distsgda.measure.intervals import Contributions, Floats, involves_test_rows, mean_interval
 from distsgda.measure.risks import Risks
+from distsgda.measure.rounding import mostly_rounding, rounding_level
 from distsgda.measure.stability import distances
 from distsgda.runs.tables import Estimate
 from distsgda.training.experiment import Experiment
@@ -31,6 +32,8 @@ class Assessment:
     across: dict[str, Estimate] = field(default_factory=dict)
     """The figures that exist only across replicates."""
     contributions: dict[str, Contributions] = field(default_factory=dict)
+    rounding: Floats = field(default_factory=lambda: np.zeros(1))
+    """For each replicate, the distance between the twins that rounding alone can cause."""
 
 
 class Assessor:
@@ -62,20 +65,23 @@ class Assessor:
             self.names += [AVERAGE + name for name in (*paired, *self.names)]
             self.across += [AVERAGE + name for name in self.across]
 
-    def at(self, averages: dict[str, list[Tensor]], with_contributions: bool) -> Assessment:
+    def at(
+        self, averages: dict[str, list[Tensor]], round: int, with_contributions: bool
+    ) -> Assessment:
         """`averages` are those of `Replicas.worker_averages`. The result is whole on rank 0."""
         assessment = Assessment()
         if not self.team.on_main:
             return assessment
         last = averages[""]
+        steps, workers = round * self.evaluation.config.local_steps, self.team.layout.workers
+        assessment.rounding = rounding_level(last[0], self.game.start, steps, workers)
         found, models = Risks(), {"": last}
         if AVERAGE in averages:
             models[AVERAGE] = _with_buffers(averages[AVERAGE], last)
         for prefix, sides in models.items():
             found.add(own := self._of_models(sides), prefix)
             if with_contributions and (meter := self.contributions):
-                twins = {} if meter.twin_scale is None else self._of_models(sides[1:]).each
-                measured = meter.at(sides[0], own, twins)
+                measured = meter.at(sides, own, self._of_models)
                 assessment.contributions |= {prefix + name: c for name, c in measured.items()}
         if len(averages.get(AVERAGE, ())) == 2:
             found.add(self._distances(*averages[AVERAGE]), AVERAGE)
@@ -88,6 +94,13 @@ class Assessor:
         seeds, across = self.evaluation.config.replicates.seeds, assessment.across
         found = estimates(latest, across, seeds, self.on_test_rows, assessment.contributions)
         return {name: Estimate(*ends) for name, ends in found.items()}
+
+    def mostly_rounding(self, latest: Figures, assessment: Assessment) -> list[str]:
+        """The stability figures of one round that rounding may mostly account for."""
+        if not assessment.figures:  # The round in which a run diverged.
+            return []
+        across = {name: np.array(estimate.mean) for name, estimate in assessment.across.items()}
+        return mostly_rounding(latest | across, assessment.rounding)
 
     def pictures(self, averages: dict[str, list[Tensor]]) -> dict[str, Tensor]:
         """Of replicate 0, from each side."""

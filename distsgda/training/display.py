@@ -15,6 +15,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
+from distsgda.measure import rounding
 from distsgda.measure.intervals import stored_interval
 
 SECONDS_BETWEEN_LINES = 5.0
@@ -72,7 +73,8 @@ class Display:
             self.say(f"round {round}/{self._rounds}  {timedelta(seconds=int(left))} left  {status}")
 
     def conclude(self, summary: Mapping[str, Any], folder: Path) -> None:
-        replicates = summary["layout"]["replicates"]
+        """Print the closing table of a run."""
+        replicates, rounded = summary["layout"]["replicates"], summary.get("mostly_rounding", [])
         table = Table(box=box.SIMPLE_HEAD)
         table.add_column(f"round {summary['round']}")
         table.add_column(
@@ -84,9 +86,12 @@ class Display:
             _, low, high = stored_interval(summary, name)
             interval = [] if math.isnan(low) else [f"{low:.4g} to {high:.4g}"]
             note = " (says nothing)" * (name in summary["bounds"]["say_nothing"])
+            note += f" ({rounding.MARK})" * (name in rounded)
             table.add_row(name + note, f"{float(summary['metrics'][name]):.4g}", *interval)
         self.console.print(table, soft_wrap=False)
         lines = {"speed": f"{summary['steps_per_second']:,.0f} steps a second"}
+        if rounded:
+            lines["rounding"] = rounding.ADVICE
         if changes := summary.get("replacements"):
             lines["replaced"] = (
                 f"{changes['replaced']:,} samples; {changes['differ']:,} really differ, "

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from distsgda.measure.stability import Series
+from distsgda.runs.files import writing
 from distsgda.runs.recorder import Recorder
 from distsgda.runs.tables import write_contributions
 from distsgda.training.assessment import Assessment
@@ -87,9 +88,8 @@ def _assess(run: Run, round: int) -> Assessment | None:
     if not run.pacing.evaluates(round):
         return None
     every = run.config.eval_every or EVALUATIONS_PER_INTERVAL * run.pacing.eval_every
-    assessment = run.assessor.at(
-        worker_averages(run), round % every == 0 or round == run.config.rounds
-    )
+    with_contributions = round % every == 0 or round == run.config.rounds
+    assessment = run.assessor.at(worker_averages(run), round, with_contributions)
     run.progress.evaluated = round
     run.clock.lap("evaluating")
     return assessment
@@ -114,6 +114,10 @@ def _record_estimates(run: Run, recorder: Recorder, series: Series, assessment: 
     diverged = int(_non_finite(series)[-1].sum())
     recorder.add_estimates(round, estimates, replicates.count, diverged)
     run.progress.estimates = dict(estimates)
+    run.progress.mostly_rounding = run.assessor.mostly_rounding(latest, assessment)
+    if run.progress.mostly_rounding:
+        with writing(recorder.folder):
+            recorder.dashboard.add_scalars({round: {"stability/mostly_rounding": 1.0}})
     run.progress.intervals_since = run.progress.intervals_since or round
     if round == run.config.rounds and assessment.contributions:
         write_contributions(

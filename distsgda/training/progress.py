@@ -26,6 +26,8 @@ class Progress:
     estimates: dict[str, tuple[float, ...]] = field(default_factory=dict)
     intervals_since: int = 0
     """The first round whose intervals count the chance in the test rows and the training file."""
+    mostly_rounding: list[str] = field(default_factory=list)
+    """The stability figures among `estimates` that rounding may mostly account for."""
     bytes_sent: int = 0
     seconds: dict[str, float] = field(default_factory=dict)
 

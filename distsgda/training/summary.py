@@ -69,6 +69,7 @@ def summary_of(run: "Run", status: str) -> dict[str, Any]:
         },
         "intervals_since": progress.intervals_since,
         "on_test_rows": sorted(run.assessor.on_test_rows & progress.estimates.keys()),
+        "mostly_rounding": progress.mostly_rounding,
         "bounds": run.guarantees.summary(progress.estimates),
         "lambda": experiment.network.spectral,
         "steps_per_second": replicas * config.local_steps * progress.round / (loop_seconds or 1),
