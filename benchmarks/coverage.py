@@ -65,8 +65,15 @@ def simulate(case: Case, trials: int, effects: bool = True) -> dict[str, np.ndar
             "test_data": _rows(rng, case.test, case.positive),
             "samples_per_worker": int(case.file * case.share) // WORKERS - 1,
             "replicates": {"datasets": 8, "seeds": case.seeds},
-            "workers": WORKERS, "rounds": 4, "lr": 0.08, "batch_size": 4, "seed": trial,
-            "eval_every": 4, "average": False, "checkpoints": False, "progress": False,
+            "workers": WORKERS,
+            "rounds": 4,
+            "lr": 0.08,
+            "batch_size": 4,
+            "seed": trial,
+            "eval_every": 4,
+            "average": False,
+            "checkpoints": False,
+            "progress": False,
         }
         with tempfile.TemporaryDirectory() as scratch:
             levels = []

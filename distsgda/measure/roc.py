@@ -47,7 +47,8 @@ def area_contributions(
     """What each group of rows adds to the area, from DeLong's placement values. On rank 0."""
 
     def total(sums: NDArray[np.generic]) -> NDArray[np.float64]:
-        return team.total(torch.from_numpy(sums).double()).numpy() if private else sums * 1.0
+        own = torch.from_numpy(sums).double()
+        return (team.total(own) if private else own).numpy()
 
     cells = 2 * groups + positive
     if private:

@@ -127,5 +127,6 @@ class WholeSet:
     def _on(self, model: Tensor, arguments: Any, replicate: int, names: list[str]) -> list[float]:
         seed = self.evaluation.config.seed
         seed_globals(int(randomness.keys(seed, randomness.Stream.EVALUATION, replicate)[0]))
-        values = self.evaluation.values(model, *arguments, names)
+        batch, noise = arguments
+        values = self.evaluation.values(model, batch, noise, names)
         return [value.double().mean().item() for value in values.values()]

@@ -84,7 +84,8 @@ class StudyDisplay:
             self.text.console.print(table, soft_wrap=False)
         folder = os.path.relpath(study.folder)
         lines = {"report": f"{folder}/report.html"} if reported else {}
-        lines |= {"rounding": r.advice for part in study.parts for r in part.records if r.advice}
+        if advice := max((r.advice for part in study.parts for r in part.records), default=""):
+            lines["rounding"] = advice
         lines |= {"table": f"{folder}/results.csv", "compare": f"tensorboard --logdir {folder}"}
         self.text.plan(lines)
 

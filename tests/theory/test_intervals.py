@@ -1,9 +1,11 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 from scipy import stats
 
 from distsgda.config.schema import ReplicatesConfig
-from distsgda.measure.intervals import mean_interval
+from distsgda.measure.intervals import GROUPS, Contributions, interval_on_new_data, mean_interval
 from distsgda.measure.risks import replicate_pools, risks
 from distsgda.problems.exact import Points
 from distsgda.problems.quadratic import quadratic
@@ -49,3 +51,28 @@ def test_the_interval_of_a_weak_risk_allows_for_its_bias(mu):
     truth = mu * dim * spread**2
     assert mean.mean() > truth + 0.02
     assert np.mean((low <= truth) & (truth <= high)) >= 0.95
+
+
+def test_shared_rows_are_counted_once():
+    """Units are a row effect that they share, plus an interaction of rows and units."""
+    rng, found = np.random.default_rng(0), []
+    for _ in range(1000):
+        by_group = rng.normal(size=GROUPS) + 3 * rng.normal(size=(8, GROUPS))
+        centred = by_group - by_group.mean(1, keepdims=True)
+        contributions = Contributions(centred, 0 * centred, np.zeros(8), 1.0)
+        found.append(interval_on_new_data(by_group.sum(1), 1, contributions))
+    _, low, high = np.transpose(found)
+    assert np.mean((low < 0) & (high > 0)) == pytest.approx(0.95, abs=0.02)
+    assert np.mean(high - low) / (2 * 1.96 * (GROUPS * (1 + 9 / 8)) ** 0.5) < 1.15
+
+
+@pytest.mark.parametrize("case", ["small-half", "large-all"])
+def test_intervals_hold_on_fresh_data(case, monkeypatch):
+    """A short form of benchmarks/coverage.py. The replicates alone give a fifth of the width."""
+    monkeypatch.syspath_prepend(Path(__file__).parents[2])
+    from benchmarks.coverage import CASES, coverage_and_width, simulate
+
+    found = simulate(CASES[case], trials=20, effects=False)
+    for metric in ("gap/objective", "gap/auc", "objective/test", "auc/test"):
+        covered, width = coverage_and_width(found[metric])
+        assert covered >= 0.8 and 0.7 < width < 1.5, metric
