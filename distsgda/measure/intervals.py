@@ -93,14 +93,16 @@ class Contributions:
         between = float(independent_units(values, seeds).var(ddof=1))
         changes = self.twin.reshape(-1, seeds)
         changes = (changes - changes.mean()) * math.sqrt(len(changes) / (len(changes) - 1))
+        whole = float(np.square(changes.mean(1)).mean())
         if seeds > 1:  # What the seeds of a construction agree on is due to its rows.
             found = float(_cross_products(changes).mean())
-        else:  # Constructions already show the chance in the seeds, and in the rows not shared.
-            whole = float(np.square(changes).mean())
-            found = min(whole, whole / self.share - between)
+        else:  # The twins count the chance that the constructions show, and up to twice over.
+            found = min(whole, whole / self.share - 2 * between)
+        # An estimate below its own standard error does not show that the file has no effect.
+        found = max(found, whole / math.sqrt(len(changes)))
         # Constructions that leave out a part of the file differ by that part's effect at least.
         most = between * self.share / (1 - self.share)
-        return Variance(max(min(found, most), 0.0), len(changes) - 1)
+        return Variance(min(found, most), len(changes) - 1)
 
 
 def independent_units(values: Floats, seeds: int) -> Floats:

@@ -3,7 +3,7 @@
 import csv
 import io
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -72,6 +72,16 @@ def append_aggregate(
     )
     with (folder / AGGREGATE).open("ab") as file:
         file.write(_lines(rows))
+
+
+def drop_intervals(folder: Path, round: int, metrics: Collection[str]) -> None:
+    """Empty the intervals that these metrics' finite means have in one round of `aggregate.csv`."""
+    with replacing(folder / AGGREGATE) as partial:
+        rows = list(csv.reader((folder / AGGREGATE).read_text("utf-8").splitlines()))
+        for row in rows:
+            if row[0] == str(round) and row[1] in metrics and math.isfinite(float(row[2])):
+                row[3:5] = "", ""
+        partial.write_bytes(_lines(rows))
 
 
 def write_contributions(folder: Path, tables: Mapping[str, NDArray[np.float64]]) -> None:

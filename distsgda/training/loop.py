@@ -11,7 +11,7 @@ from torch import Tensor
 from distsgda.measure.stability import Series
 from distsgda.runs.files import writing
 from distsgda.runs.recorder import Recorder
-from distsgda.runs.tables import write_contributions
+from distsgda.runs.tables import drop_intervals, write_contributions
 from distsgda.training.assessment import Assessment
 from distsgda.training.display import Display
 from distsgda.training.process import return_freed_memory
@@ -19,8 +19,8 @@ from distsgda.training.run import Run
 
 CHECKPOINT_SHARE = 0.02
 """Checkpoints by time are spaced further apart if they would take more of the run than this."""
-EVALUATIONS_PER_INTERVAL = 20
-"""Intervals on new data cost several evaluations, so few have them unless `eval_every` is set."""
+EVALUATIONS_PER_INTERVAL = 10
+"""Intervals on new data cost about this many evaluations. The last round always has them."""
 
 
 class Verdict(NamedTuple):
@@ -33,6 +33,10 @@ def train_rounds(run: Run, display: Display, stop: threading.Event) -> str:
     """Train block by block, and return the run's status."""
     config, progress = run.config, run.progress
     next_checkpoint = time.monotonic() + config.checkpoint_seconds
+    if run.recorder and progress.round and not _has_all_intervals(run, progress.round):
+        # An extended run's tables are those of one that never ended earlier.
+        with run.world.holding_errors():
+            drop_intervals(run.folder.path, progress.round, run.assessor.on_test_rows)
     run.clock.restart()
     while progress.round < config.rounds:
         block = run.pacing.block_after(progress.round)
@@ -84,12 +88,15 @@ def _checkpoint(run: Run) -> float:
     return began + max(run.config.checkpoint_seconds, (time.monotonic() - began) / CHECKPOINT_SHARE)
 
 
+def _has_all_intervals(run: Run, round: int) -> bool:
+    every = EVALUATIONS_PER_INTERVAL * run.pacing.eval_every
+    return round % every == 0 or round == run.config.rounds
+
+
 def _assess(run: Run, round: int) -> Assessment | None:
     if not run.pacing.evaluates(round):
         return None
-    every = run.config.eval_every or EVALUATIONS_PER_INTERVAL * run.pacing.eval_every
-    with_contributions = round % every == 0 or round == run.config.rounds
-    assessment = run.assessor.at(worker_averages(run), round, with_contributions)
+    assessment = run.assessor.at(worker_averages(run), round, _has_all_intervals(run, round))
     run.progress.evaluated = round
     run.clock.lap("evaluating")
     return assessment
