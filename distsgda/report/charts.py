@@ -73,14 +73,15 @@ class Panel:
             log_axis(self.axes, "y")
 
     def _draw_bands(self) -> None:
-        """Through the times that have an interval. A single one is drawn as a bar."""
-        for (times, _, low, high), colour in self._bands:
+        """A curve that has an interval at only a few of its times gets a bar at each of them."""
+        for (times, mean, low, high), colour in self._bands:
             known = ~np.isnan(low + high)
-            band = times[known], low[known], high[known]
-            if known.sum() == 1:
-                self.axes.vlines(*band, color=colour, alpha=0.4, linewidth=2.5)
-            else:
-                self.axes.fill_between(*band, color=colour, alpha=0.12, linewidth=0)
+            if 2 * known.sum() > max(np.isfinite(mean).sum(), 2):
+                self.axes.fill_between(times, low, high, color=colour, alpha=0.12, linewidth=0)
+            elif known.any():
+                times, ends = times[known], np.stack([low, high])[:, known]
+                self.axes.vlines(times, *ends, color=colour, alpha=0.45, linewidth=0.8)
+                self.axes.scatter([times, times], ends, 18, colour, marker="_", linewidths=0.9)
 
     def _logarithmic_around_zero(self, least: float, most: float) -> None:
         linear = 10 ** np.ceil(np.log10(-least))

@@ -34,7 +34,9 @@ def curves(part: Part) -> Iterator[Exhibit]:
         _finish_column(figure, part, sweep, levels, column)
     label_rows(figure, columns, [metric_label(metric) for metric in part.metrics])
     banded = any(len(levels) <= MOST_BANDS for _, levels in part.sweeps)
-    caption = "Means over the replicates during training" + banded * ", with 95% bands" + "."
+    caption = (
+        "Means over the replicates during training" + banded * ", with 95% bands or bars" + "."
+    )
     yield Exhibit("curves", caption + bounded * " Dotted: proved bounds.", figure)
 
 

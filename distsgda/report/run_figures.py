@@ -32,7 +32,9 @@ MOST_LAYER_NAMES = 8
 
 
 def run_curves(record: Record) -> Iterator[Exhibit]:
-    note = "Means over the replicates, with 95% bands." if record.replicates > 1 else "One draw."
+    note = (
+        "Means over the replicates, with 95% intervals." if record.replicates > 1 else "One draw."
+    )
     marked = f" {record.advice}".rstrip()
     captions = {
         "stability": (f"How far apart the models on S and S′ end up.{marked}", STABILITY),

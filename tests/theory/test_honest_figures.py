@@ -211,3 +211,14 @@ def test_a_study_gives_no_verdict_on_rounding():
         report([str(folder)])
         page = Path(folder, "report.html").read_text(encoding="utf-8")
         assert "mostly rounding" in page and "dtype=float64" in page
+
+
+def test_an_extended_run_has_the_intervals_of_a_straight_one():
+    settings = FEW | {"eval_every": 1, "checkpoints": True}
+    distsgda.train(out="extended", **settings)
+    extended, straight = (
+        distsgda.train(out=out, **settings | {"rounds": 11}) for out in ("extended", "straight")
+    )
+    assert straight.aggregate.query("metric == 'gap/auc'").dropna()["round"].tolist() == [10, 11]
+    for name in ("aggregate.csv", CONTRIBUTIONS):
+        assert (extended.folder / name).read_bytes() == (straight.folder / name).read_bytes()
