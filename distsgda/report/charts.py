@@ -60,7 +60,7 @@ class Panel:
         ends, signed = ends[ends > 0], bool((shown < 0).any())
         wide = len(ends) and (logarithmic or self.is_wide)
         linear = not (wide and (self.magnitude or self.has_bound))
-        self._draw_bands(as_factors=self.magnitude and not linear and not signed)
+        self._draw_bands()
         if linear:
             if self.magnitude and not signed:
                 self.axes.set_ylim(0, 1.04 * abs(self.axes.get_ylim()[1]))
@@ -72,13 +72,16 @@ class Panel:
             self.axes.set_ylim(low / 2, 2 * min(np.nanmax(shown), low * 10**MOST_DECADES))
             log_axis(self.axes, "y")
 
-    def _draw_bands(self, as_factors: bool) -> None:
-        """A band that reaches zero would flood a logarithmic panel: there it is the logarithm's."""
+    def _draw_bands(self) -> None:
+        """A curve that has an interval at only a few of its times gets a bar at each of them."""
         for (times, mean, low, high), colour in self._bands:
-            if as_factors:
-                with np.errstate(invalid="ignore"):
-                    low, high = (mean * np.exp(end / mean - 1) for end in (low, high))
-            self.axes.fill_between(times, low, high, color=colour, alpha=0.12, linewidth=0)
+            known = ~np.isnan(low + high)
+            if 2 * known.sum() > max(np.isfinite(mean).sum(), 2):
+                self.axes.fill_between(times, low, high, color=colour, alpha=0.12, linewidth=0)
+            elif known.any():
+                times, ends = times[known], np.stack([low, high])[:, known]
+                self.axes.vlines(times, *ends, color=colour, alpha=0.45, linewidth=0.8)
+                self.axes.scatter([times, times], ends, 18, colour, marker="_", linewidths=0.9)
 
     def _logarithmic_around_zero(self, least: float, most: float) -> None:
         linear = 10 ** np.ceil(np.log10(-least))
