@@ -19,6 +19,8 @@ class Divergence(NamedTuple):
     round: int
     replicates: int
     message: str
+    has_model: bool = False
+    """Whether the model itself may be sound, and so is worth keeping."""
 
 
 @dataclass
@@ -55,7 +57,7 @@ class DivergenceCheck:
                     "finite: look for a row outside the loss's domain, such as a logarithm of a "
                     "negative number, or lower lr."
                 )
-                return Divergence(round, int(broken.sum()), message)
+                return Divergence(round, int(broken.sum()), message, has_model=True)
         objective, limit = figures["objective/train"], self.objective_limit
         if is_last and limit is not None and (broken := objective > limit).any():
             message = (

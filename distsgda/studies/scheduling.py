@@ -39,7 +39,9 @@ def train_all(
                 running.add(name)
                 if rank == world.rank:
                     pool.start(name, _placed(settings[name].job, setting_folder(folder, name)))
-            news = world.gather([pool.collect(TICK_SECONDS), stop.is_set()])
+            news = world.gather(
+                [pool.collect(TICK_SECONDS), stop.is_set() or display.text.is_closed]
+            )
             failures = [interrupted for _, stopped in news if stopped]
             for rank, (outcomes, _) in enumerate(news):
                 for name, (status, message) in outcomes.items():

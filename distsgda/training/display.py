@@ -1,6 +1,7 @@
 """What the user sees in the terminal."""
 
 import math
+import os
 import re
 import shlex
 import time
@@ -29,14 +30,36 @@ HEADLINES = (
 """The closing table's metrics, in order. `summary.json` has them all."""
 
 
+class _Console(Console):
+    """A console that falls silent, and raises nothing, once its output is closed."""
+
+    is_closed = False
+
+    def print(self, *objects: Any, **options: Any) -> None:
+        try:
+            super().print(*objects, **options)
+        except OSError:  # A terminal that has hung up.
+            self.on_broken_pipe()
+
+    def on_broken_pipe(self) -> None:
+        self.quiet = self.is_closed = True
+        with Path(os.devnull).open("w") as nowhere:  # Or Python fails as it flushes at its exit.
+            os.dup2(nowhere.fileno(), self.file.fileno())
+
+
 class Display:
     """Shows nothing unless `shown`. Users' text is never read as markup."""
 
     def __init__(self, shown: bool = True) -> None:
-        self.console = Console(
+        self.console = _Console(
             quiet=not shown, markup=False, highlight=False, emoji=False, soft_wrap=True
         )
         self._bar: Progress | None = None
+
+    @property
+    def is_closed(self) -> bool:
+        """Whether nobody reads the output any more, which stops a run as SIGTERM does."""
+        return self.console.is_closed
 
     def say(self, text: str) -> None:
         self.console.print(text)

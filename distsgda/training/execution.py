@@ -13,7 +13,7 @@ from torch import Tensor
 from distsgda.comm.world import World
 from distsgda.errors import DistsgdaError, DivergedError, InputError, Interrupted
 from distsgda.runs.files import sync, writing
-from distsgda.runs.folder import RunFolder
+from distsgda.runs.folder import MODEL, RunFolder
 from distsgda.runs.result import Result, load, modules_of
 from distsgda.training.display import Display
 from distsgda.training.experiment import Experiment, build_experiment
@@ -87,9 +87,13 @@ def _close(run: Run, status: str) -> None:
     with run.world.sharing_errors():
         traffic = run.world.gather([vars(run.team.mixing), vars(run.team.measuring)])
         replacements = run.census.replacements(run.replicas)
-        if status == "finished":
+        is_first_model = not run.world.gather((run.folder.path / MODEL).exists())[0]
+        if status == "finished" or (run.divergence and run.divergence.has_model and is_first_model):
             _write_result(run)
-    run.write_summary(status, replacements=replacements, traffic=_total_traffic(run, traffic))
+    why = {"divergence": run.divergence.message} if run.divergence else {}
+    run.write_summary(
+        status, replacements=replacements, traffic=_total_traffic(run, traffic), **why
+    )
 
 
 def _write_result(run: Run) -> None:
@@ -109,11 +113,8 @@ def _write_result(run: Run) -> None:
 def _ending(run: Run, status: str) -> DistsgdaError:
     round, path = run.progress.round, run.folder.path
     error: DistsgdaError
-    if status == "diverged":
-        error = DivergedError(
-            f"The model turned non-finite in round {round}: lower lr, or project onto a bounded "
-            f"domain. The metrics up to there are in {path}."
-        )
+    if run.divergence:
+        error = DivergedError(f"{run.divergence.message} The metrics up to there are in {path}.")
     elif status == "finished":
         error = Interrupted(f"Stopped just as the run finished. Its result is in {path}.")
     elif not run.config.checkpoints:

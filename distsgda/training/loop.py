@@ -2,12 +2,10 @@
 
 import threading
 import time
-from typing import NamedTuple
 
-import numpy as np
-import torch
 from torch import Tensor
 
+from distsgda.measure.divergence import Divergence
 from distsgda.measure.stability import Series
 from distsgda.runs.files import writing
 from distsgda.runs.recorder import Recorder
@@ -23,12 +21,6 @@ EVALUATIONS_PER_INTERVAL = 10
 """Intervals on new data cost about this many evaluations. The last round always has them."""
 
 
-class Verdict(NamedTuple):
-    diverged_at: int
-    stop: bool
-    checkpoint_due: bool
-
-
 def train_rounds(run: Run, display: Display, stop: threading.Event) -> str:
     """Train block by block, and return the run's status."""
     config, progress = run.config, run.progress
@@ -41,20 +33,31 @@ def train_rounds(run: Run, display: Display, stop: threading.Event) -> str:
     while progress.round < config.rounds:
         block = run.pacing.block_after(progress.round)
         series = run.rounds.advance(block)
-        verdict = _agree(run, block, series, stop.is_set(), time.monotonic() > next_checkpoint)
-        if verdict.diverged_at:
-            kept = range(block.start, verdict.diverged_at + 1)
+        check, is_first = run.divergence_check, run.world.rank == 0
+        diverged = _agreed(run, check.of_distances(block, series) if is_first else None)
+        every, overdue = config.checkpoint_every, time.monotonic() > next_checkpoint
+        due = config.checkpoints and (block[-1] % every == 0 if every else overdue)
+        stops, dues = zip(*run.world.gather([stop.is_set() or display.is_closed, due]), strict=True)
+        progress.round, progress.pace = diverged.round if diverged else block[-1], check.pace
+        run.clock.lap("measuring")
+        if diverged:
+            kept = range(block.start, diverged.round + 1)
             _record(run, kept, {k: v[: len(kept)] for k, v in series.items()}, Assessment())
             return "diverged"
-        _record(run, block, series, _assess(run, block[-1]))
+        if assessment := _assess(run, block[-1]):
+            is_last, figures = block[-1] == config.rounds, assessment.figures
+            _agreed(run, check.of_objectives(block[-1], figures, is_last) if is_first else None)
+        _record(run, block, series, assessment)
+        if run.divergence:
+            return "diverged"
         if run.pacing.draws_pictures(block[-1]):
             _record_pictures(run)
         stability = series.get("stability/argument")
         display.progress(progress.round, None if stability is None else stability[-1].mean())
         run.clock.lap("recording")
-        if verdict.stop and progress.round < config.rounds:
+        if any(stops) and progress.round < config.rounds:
             return "interrupted"
-        if verdict.checkpoint_due and progress.round < config.rounds:
+        if dues[0] and progress.round < config.rounds:
             next_checkpoint = _checkpoint(run)
     return "finished"
 
@@ -65,18 +68,11 @@ def worker_averages(run: Run) -> dict[str, list[Tensor]]:
     return run.replicas.worker_averages(run.team, run.progress.round * run.config.local_steps)
 
 
-def _agree(run: Run, block: range, series: Series, stop: bool, overdue: bool) -> Verdict:
-    """Rank 0 has the metrics and the clock, and any rank's signal or full disk stops them all."""
-    votes = torch.tensor([0, stop or run.world.held_error is not None, 0])
-    if run.world.rank == 0:
-        broken = np.flatnonzero(_non_finite(series).any(1))
-        every = run.config.checkpoint_every
-        votes[0] = block[broken[0]] if len(broken) else 0
-        votes[2] = run.config.checkpoints and (block[-1] % every == 0 if every else overdue)
-    diverged_at, stops, due = run.world.everyone.sum_on_all(run.world.traffic, votes).tolist()
-    run.clock.lap("measuring")
-    run.progress.round = diverged_at or block[-1]
-    return Verdict(diverged_at, stops > 0, due > 0)
+def _agreed(run: Run, found: Divergence | None) -> Divergence | None:
+    """Rank 0 has the metrics."""
+    fields = run.world.gather(found)[0]
+    run.divergence = fields and Divergence(*fields)
+    return run.divergence
 
 
 def _checkpoint(run: Run) -> float:
@@ -118,7 +114,7 @@ def _record_estimates(run: Run, recorder: Recorder, series: Series, assessment: 
     round, replicates = run.progress.round, run.config.replicates
     latest = {name: values[-1] for name, values in series.items()} | assessment.figures
     estimates = run.assessor.estimates(latest, assessment)
-    diverged = int(_non_finite(series)[-1].sum())
+    diverged = run.divergence.replicates if run.divergence else 0
     recorder.add_estimates(round, estimates, replicates.count, diverged)
     run.progress.estimates = dict(estimates)
     run.progress.mostly_rounding = run.assessor.mostly_rounding(latest, assessment)
@@ -137,8 +133,3 @@ def _record_pictures(run: Run) -> None:
     if run.recorder:
         with run.world.holding_errors():
             run.recorder.add_pictures(run.progress.round, run.assessor.pictures(averages))
-
-
-def _non_finite(series: Series) -> np.ndarray:
-    """[rounds, replicates]. Every entry of both sides' models enters some distance."""
-    return np.any(~np.isfinite([*series.values()]), axis=0)

@@ -28,6 +28,8 @@ class Progress:
     """The first round whose intervals count the chance in the test rows and the training file."""
     mostly_rounding: list[str] = field(default_factory=list)
     """The stability figures among `estimates` that rounding may mostly account for."""
+    pace: float = 0.0
+    """That of `DivergenceCheck`."""
     bytes_sent: int = 0
     seconds: dict[str, float] = field(default_factory=dict)
 

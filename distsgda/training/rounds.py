@@ -29,7 +29,7 @@ class Rounds:
     ) -> None:
         config = self.config = experiment.config
         self.replicas, self.engine, self.clock = replicas, choice.engine, clock
-        self.stacks, self.precision = replicas.stacks, experiment.game.precision
+        self.stacks = replicas.stacks
         parts = experiment, self.stacks, team, clock
         self.exchange = PooledExchange(*parts, replicas.pool) if replicas.pool else Exchange(*parts)
         tracks = config.correction == "tracking"
@@ -71,7 +71,7 @@ class Rounds:
     def _train_share(self, lane: int, block: range) -> list[Series]:
         self._transfers.clear()
         replicas = self.replicas
-        with self.precision(), torch.inference_mode(not self.needs_autograd), _without_collection():
+        with torch.inference_mode(not self.needs_autograd), _without_collection():
             parts = [
                 self._train(block, replicas.draws[b]) for b in replicas.turns(self._shares[lane])
             ]

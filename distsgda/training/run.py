@@ -13,6 +13,7 @@ from distsgda.comm.world import World
 from distsgda.engine.choice import Choice, Workshop
 from distsgda.engine.draws import Draws
 from distsgda.engine.trial import Trial
+from distsgda.measure.divergence import Divergence, DivergenceCheck
 from distsgda.measure.extreme import extreme_shards
 from distsgda.runs.recorder import Recorder
 from distsgda.training.assessment import Assessor
@@ -106,10 +107,9 @@ class Run:
         experiment, progress, world = self.experiment, self.progress, self.world
         turns = choose_turns(experiment, progress.threads, len(world.local_ranks))
         turns = turns._replace(at_once=min(world.gather(turns.at_once)))
-        with experiment.game.precision():
-            self.replicas, self.choice = _replicas_and_engine(
-                experiment, turns, world, self.folder.path, progress.engine
-            )
+        self.replicas, self.choice = _replicas_and_engine(
+            experiment, turns, world, self.folder.path, progress.engine
+        )
         return_freed_memory()
         # The other engines may run the user's own code, which need not survive a fork.
         self.turns = turns if self.choice.is_stacked else turns._replace(lanes=1)
@@ -121,6 +121,10 @@ class Run:
 
     def _build_measuring(self) -> None:
         experiment, engine = self.experiment, self.choice.name
+        game = experiment.game
+        limit, norm = game.problem.objective_limit, float(game.start.norm())
+        self.divergence_check = DivergenceCheck(norm, limit, self.progress.pace)
+        self.divergence: Divergence | None = None
         self.census = Census(experiment, self.world)
         self.assessor = Assessor(experiment, self.team, self.choice.is_stacked)
         names, samples = self.rounds.names + self.assessor.names, min(self.census.shards["sizes"])

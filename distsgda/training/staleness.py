@@ -63,7 +63,7 @@ def _replayed(job: Job, folder: RunFolder, world: World) -> str | None:
                 parts = [(p, [tensors[k] for k in p.spans]) for p in (game.trained, game.buffers)]
                 model = torch.cat([p.pack(own, game.dtype, game.device) for p, own in parts])
             take_from_first_rank([model], world)
-            figures = run.assessor.at({"": [model[None]]}).figures
+            figures = run.assessor.at({"": [model[None]]}, once.rounds, False).figures
             pairs += [(k, last[k], v[0], tight, 1) for k, v in figures.items() if k in last]
     changes = [
         f"today's gives {new:.6g} for its {name}, and not {old:.6g}"

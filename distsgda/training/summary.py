@@ -11,6 +11,7 @@ import torch
 if TYPE_CHECKING:
     from distsgda.training.run import Run
 
+LR_SOURCES = {"given": "", "data": " (chosen for this data)", "folder": " (as in the folder)"}
 SHADOWS = {
     "group": "each with a twin in a shadow group",
     "inline": "each beside its twin",
@@ -22,7 +23,8 @@ def plan_lines(run: "Run") -> dict[str, str]:
     experiment, choice = run.experiment, run.choice
     config, layout = experiment.config, experiment.layout
     switches = [config.algorithm["name"], config.correction, config.compression.name]
-    rate = f"lr {config.lr:g}" + (" and decaying" if config.schedule.name == "decay" else "")
+    rate = f"lr {config.lr:g}{LR_SOURCES[experiment.lr_source]}"
+    rate += " and decaying" * (config.schedule.name == "decay")
     processes = _count(layout.processes, "process", "es")
     transport = "shared memory" if run.replicas.pool else run.backend
     device = config.device + (f" over {transport}" if layout.processes > 1 else "")
