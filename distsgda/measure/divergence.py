@@ -10,6 +10,7 @@ from distsgda.measure.intervals import Floats
 
 BLOW_UP = 1000
 """With bounded gradients a model moves at most linearly in time. This many times that is not."""
+DISTANCES = ("distance_from_start", "consensus", "stability/argument")
 LOWER_LR = "lower lr, scale the data, or project onto a bounded domain"
 
 
@@ -32,24 +33,28 @@ class DivergenceCheck:
     pace: float = 0.0
     """The distance that a sound run covers in a round at most. The first round sets it."""
 
-    def of_distances(self, rounds: range, series: Mapping[str, Floats]) -> Divergence | None:
-        """`series` are [rounds, replicates]. Every entry of both sides' models enters one."""
-        non_finite = np.any(~np.isfinite([*series.values()]), axis=0)
-        distance = series["distance_from_start"] + series["consensus"]
-        speed = (distance + series.get("stability/argument", 0)) / np.array(rounds)[:, None]
-        self.pace = self.pace or max(1, self.start_norm, float(np.median(speed[0])))
-        broken = non_finite | (speed > BLOW_UP * self.pace)
+    def of_block(self, rounds: range, series: Mapping[str, Floats]) -> Divergence | None:
+        """Look for a model that is not finite. Each entry of both sides' enters some distance.
+
+        `series` are [rounds, replicates].
+        """
+        distances = sum(series.get(name, 0) for name in DISTANCES)
+        self._speeds = np.asarray(distances) / np.array(rounds)[:, None]
+        self.pace = self.pace or max(1, self.start_norm, float(np.median(self._speeds[0])))
+        broken = np.any(~np.isfinite([*series.values()]), axis=0)
         for place in np.flatnonzero(broken.any(1))[:1]:
-            round, far = rounds[place], distance[place].max()
-            what = "turned non-finite" if non_finite[place].any() else f"blew up to {far:.2g}"
-            message = f"The model {what} in round {round}: {LOWER_LR}."
-            return Divergence(round, int(broken[place].sum()), message)
+            message = f"The model turned non-finite in round {rounds[place]}: {LOWER_LR}."
+            return Divergence(rounds[place], int(broken[place].sum()), message)
         return None
 
-    def of_objectives(
+    def of_evaluation(
         self, round: int, figures: Mapping[str, Floats], is_last: bool
     ) -> Divergence | None:
-        """`figures` have a value for each replicate. A run may pass the limit and come back."""
+        """Look for a blow-up at the end of that block, in figures with a value a replicate."""
+        if (broken := self._speeds[-1] > BLOW_UP * self.pace).any():
+            far = self._speeds[-1].max() * round
+            message = f"The model blew up, to a size of {far:.2g} in round {round}: {LOWER_LR}."
+            return Divergence(round, int(broken.sum()), message)
         for name in ("objective/train", "objective/test"):
             if (broken := ~np.isfinite(figures.get(name, []))).any():
                 message = (
@@ -58,6 +63,7 @@ class DivergenceCheck:
                     "negative number, or lower lr."
                 )
                 return Divergence(round, int(broken.sum()), message, has_model=True)
+        # A run may pass the limit and come back.
         objective, limit = figures["objective/train"], self.objective_limit
         if is_last and limit is not None and (broken := objective > limit).any():
             message = (

@@ -80,7 +80,7 @@ class Solver:
         return found._replace(value=sign * found.value)
 
     def least_primal_risk(self, batches: Batches) -> Solution:
-        """The primal risk at the best x found, sought from the run's start.
+        """The primal risk at the best x found from the run's start, with the whole model there.
 
         Extragradient copes with a primal risk that has kinks. Descent from there is much quicker
         on one that is smooth and badly conditioned.
@@ -116,7 +116,8 @@ class Solver:
 
     def _primal_risk(self, model: Tensor, batches: Batches, residual: float) -> Solution:
         found = self.respond([Term(model, batches)], "y")
-        return found._replace(residual=max(found.residual, residual))
+        whole = self.moved(model, self.columns["y"], found.point)
+        return found._replace(point=whole, residual=max(found.residual, residual))
 
     def _slope(self, terms: Iterable[Term], columns: slice, point: Tensor) -> tuple[float, Tensor]:
         sums = point.new_zeros(1 + len(point), dtype=torch.float64)
@@ -175,8 +176,19 @@ class SolvedObjective:
         def table(solutions: Iterable[Solution]) -> Floats:
             return np.array([solution[1:] for solution in solutions]).T.reshape(2, -1, shape[1])
 
-        upper, upper_residual = table(solver.respond([term], "y") for term in terms)
-        lower, lower_residual = table(solver.respond([term], "x") for term in terms)
+        best = {player: [solver.respond([term], player) for term in terms] for player in "yx"}
+
+        def replies() -> dict[str, Tensor]:
+            found = {}
+            for name, player in (("upper", "y"), ("lower", "x")):
+                found[name] = models.flatten(0, 1).clone()
+                points = torch.stack([each.point for each in best[player]])
+                found[name][:, solver.columns[player]] = points
+            minima = torch.stack([each.point for each in self.minima])
+            return found | {"minimum": minima.repeat_interleave(len(terms) // len(minima), 0)}
+
+        upper, upper_residual = table(best["y"])
+        lower, lower_residual = table(best["x"])
         minimum, minimum_residual = table(each for each in self.minima for _ in range(shape[1]))
         value = [solver.value([term], "y", term.model[solver.columns["y"]]) for term in terms]
         pooled = [self._pooled(terms, pool.ravel()) for pool in self.pools]
@@ -186,6 +198,7 @@ class SolvedObjective:
             lower=lower,
             minimum=minimum,
             pooled=np.reshape([values for values, _ in pooled], self.pools.shape),
+            replies=replies,
         )
         return responses, Residuals(
             np.maximum(upper_residual, lower_residual),

@@ -11,7 +11,7 @@ evaluation. Large products go through torch, whose threads NumPy's would compete
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -159,7 +159,7 @@ class _Objective:
         self.slope = (squares[:, -2, :-2] - squares[:, -1, :-2])[:, None]  # g
         self.own = _Bowls(squares, radius)
         self.rotated = self.own.rotate(self.slope)
-        self.minimum = self._least_primal_risk()
+        self.minimum, self.saddle = self._least_primal_risk()
 
     @cached_property
     def shared(self) -> _Bowls:
@@ -173,14 +173,27 @@ class _Objective:
         primal = np.concatenate([x["w"], x["a"][..., None], x["b"][..., None]], -1)
         spread, margin = self._terms(primal)
         slopes = (1 + alpha)[..., None] * self.rotated
-        lowest = np.where(self.own.is_bottomless(slopes), -np.inf, self.own.bottom(slopes)[1])
+        best, lowest = self.own.bottom(slopes)
+        lowest = np.where(self.own.is_bottomless(slopes), -np.inf, lowest)
         return Responses(
             value=self._value(spread, margin, alpha),
             upper=self._value(spread, margin, self._best_alpha(margin)),
             lower=lowest - self.c * alpha**2,
             minimum=self.minimum,
             pooled=self._pooled(spread, margin, alpha),
+            replies=partial(self._replies, points, margin, best),
         )
+
+    def _replies(self, points: Points, margin: Floats, best: Floats) -> dict[str, Points]:
+        def at(rotated: Floats, alpha: Floats) -> Points:
+            x = self.own.point(rotated)
+            return Points({"w": x[..., :-2], "a": x[..., -2], "b": x[..., -1]}, {"alpha": alpha})
+
+        return {
+            "upper": Points(points.x, {"alpha": self._best_alpha(margin)}),
+            "lower": at(best, points.y["alpha"]),
+            "minimum": at(*self.saddle),
+        }
 
     def _pooled(self, spread: Floats, margin: Floats, alpha: Floats) -> Floats:
         count = len(self.pools)
@@ -208,14 +221,14 @@ class _Objective:
     def _best_alpha(self, margin: Floats) -> Floats:
         return np.clip(margin / self.c, -2 * self.radius, 2 * self.radius)
 
-    def _least_primal_risk(self) -> Floats:
-        """The value at the saddle point, by bisection on α: the dual risk is concave in it."""
+    def _least_primal_risk(self) -> tuple[Floats, tuple[Floats, Floats]]:
+        """The saddle point's value and its (w, α), by bisection: the dual risk is concave in α."""
         alpha = np.full((len(self.squares), 1), -0.5)
         for halving in range(2, 46):
             w, lowest = self.own.bottom((1 + alpha)[..., None] * self.rotated)
             value = lowest - self.c * alpha**2
             alpha += np.sign(self._best_alpha((w * self.rotated).sum(-1)) - alpha) / 2**halving
-        return value
+        return value, (w, alpha)
 
 
 def _product(left: Floats, right: Floats) -> Floats:

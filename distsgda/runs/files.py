@@ -33,12 +33,18 @@ def replacing(path: Path) -> Iterator[Path]:
     partial = path.with_name(f".{path.name}.partial")
     with writing(path):
         try:
-            partial.unlink(missing_ok=True)  # A link of that name would lead elsewhere.
+            make_way(partial)
             yield partial
             sync(partial)
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def make_way(path: Path) -> None:
+    """Remove a file before it is written anew: if it is a link, that would write elsewhere."""
+    if os.path.lexists(path):
+        path.unlink()
 
 
 def sync(path: Path) -> None:

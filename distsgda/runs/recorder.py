@@ -13,7 +13,7 @@ from torch import Tensor
 
 from distsgda.runs import tables
 from distsgda.runs.dashboard import Dashboard, copy_events
-from distsgda.runs.files import replacing, writing
+from distsgda.runs.files import make_way, replacing, writing
 from distsgda.runs.pictures import grid_png
 from distsgda.runs.tables import Estimate
 
@@ -37,7 +37,7 @@ class Recorder:
     def start(self, settings: Mapping[str, Any]) -> None:
         with writing(self.folder):
             for log in self.logs.values():
-                log.unlink(missing_ok=True)  # It may be a link, which leads elsewhere.
+                make_way(log)
             tables.start_tables(self.folder, self.names)
             self.dashboard.start(self.names, settings)
 

@@ -17,7 +17,7 @@ from distsgda.studies.display import StudyDisplay
 from distsgda.studies.expansion import Expansion
 from distsgda.studies.hosting import count_processes, memory_share, share_start, study_folder
 from distsgda.studies.manifest import setting_folder
-from distsgda.studies.metrics import require_metrics
+from distsgda.studies.metrics import require_minimised_metrics
 from distsgda.studies.outcome import Study
 from distsgda.studies.plan import Plan, make_plan
 from distsgda.studies.pool import Children, Pool, ThisProcess
@@ -70,7 +70,7 @@ def study(
     with restoring_import_path(), closing(World(common.timeout)) as world, ExitStack() as cleanup:
         display = StudyDisplay(shown=progress and world.rank == 0)
         with world.sharing_errors():
-            folder = _train(plan, common, listed(metrics), jobs, out, world, display, cleanup)
+            folder = _train(plan, common, jobs, out, world, display, cleanup)
         # The other ranks do not wait for the report, which may take longer than their timeout.
         result = Study(folder)
         if world.rank == 0:
@@ -92,7 +92,6 @@ def _common_settings(plan: Plan) -> Config:
 def _train(
     plan: Plan,
     common: Config,
-    metrics: list[str],
     jobs: int | None,
     out: str | PathLike[str] | None,
     world: World,
@@ -109,7 +108,7 @@ def _train(
         limit = {"memory_gb": memory_share(neighbours)} if on_cpu and neighbours > 1 else {}
         earlier = sorted(Path(out).expanduser().glob("settings/*")) if out else []
         expansion = Expansion(plan, lambda settings: check_setting(limit | settings), earlier)
-        require_metrics(expansion, metrics)
+        require_minimised_metrics(expansion)
         folder = cleanup.enter_context(study_folder(plan, expansion, out, world))
         left = _left_to_train(expansion, folder, world)
         display.begin(len(expansion.settings), len(left), sum(world.gather(pool.size)), folder)

@@ -1,7 +1,6 @@
 """The check, before training, that a study's settings log the metrics that it names."""
 
 import difflib
-from collections.abc import Sequence
 from contextlib import closing
 
 from distsgda.comm.team import Team
@@ -27,8 +26,8 @@ def metric_names(job: Job) -> list[str]:
         return [*names, *Guarantees(experiment, int(experiment.shards.sizes.min()), names).ceilings]
 
 
-def require_metrics(expansion: Expansion, asked: Sequence[str]) -> None:
-    """Refuse a `minimise` that some setting lacks, and an `asked` metric that all of them lack."""
+def require_minimised_metrics(expansion: Expansion) -> None:
+    """Refuse a `minimise` that some setting does not log."""
     tuned = {
         candidates[0]: section.minimise
         for section in expansion.manifest.sections
@@ -37,18 +36,9 @@ def require_metrics(expansion: Expansion, asked: Sequence[str]) -> None:
         for line in sweep.cells
         for candidates in line
     }
-    known: dict[str, None] = {}
-    for name, setting in expansion.settings.items():
-        if name in tuned or not known.keys() >= set(asked):
-            logged = metric_names(setting.job)
-            known |= dict.fromkeys(logged)
-            if name in tuned and tuned[name] not in logged:
-                raise _unknown(f"minimise={tuned[name]}", tuned[name], f"the run {name}", logged)
-    for metric in asked:
-        if metric not in known:
-            raise _unknown(f"{metric} in metrics", metric, "any of these runs", [*known])
-
-
-def _unknown(given: str, metric: str, where: str, logged: list[str]) -> InputError:
-    close = difflib.get_close_matches(metric, logged, n=3, cutoff=0.7)
-    return InputError(f"{given} is not a metric of {where}: use {' or '.join(close or logged)}.")
+    for name, metric in tuned.items():
+        if metric not in (logged := metric_names(expansion.settings[name].job)):
+            close = difflib.get_close_matches(metric, logged, n=3, cutoff=0.7) or logged
+            raise InputError(
+                f"minimise={metric} is not a metric of the run {name}: use {' or '.join(close)}."
+            )

@@ -23,6 +23,7 @@ from distsgda.training.loop import train_rounds, worker_averages
 from distsgda.training.placement import place
 from distsgda.training.probe import take_probe
 from distsgda.training.process import repeatable, stop_requests
+from distsgda.training.resources import replicates_that_fit
 from distsgda.training.run import Run
 from distsgda.training.staleness import why_stale
 from distsgda.training.summary import plan_lines
@@ -37,6 +38,7 @@ def execute(job: Job, progress: bool = True, alone: bool = False) -> Result:
         display = Display(shown=progress and world.rank == 0)
         with world.sharing_errors():
             experiment, identity = _agreed_experiment(job, world)
+            replicates_that_fit(experiment, len(world.local_ranks))
             probe = world.gather(take_probe(experiment))[0]
             is_stale = partial(
                 why_stale, replace(job, config=experiment.config), probe, world=world
@@ -61,11 +63,12 @@ def execute(job: Job, progress: bool = True, alone: bool = False) -> Result:
 
 
 def _agreed_experiment(job: Job, world: World) -> tuple[Experiment, dict[str, Any]]:
-    _require_equal(world, {k: v for k, v in settings_of(job.config).items() if k not in LOCAL})
+    unsettled = {*LOCAL, "lr"}
+    _require_equal(world, {k: v for k, v in settings_of(job.config).items() if k not in unsettled})
     experiment = build_experiment(job, world)
     identity = identity_of(job, experiment)
     # A script may well hold values of its own rank, so rank 0's code stands for all.
-    _require_equal(world, {key: identity.get(key) for key in ("data", "graph")})
+    _require_equal(world, {key: identity.get(key) for key in ("data", "graph", "lr")})
     return experiment, world.gather(identity)[0]
 
 

@@ -34,7 +34,7 @@ def train_rounds(run: Run, display: Display, stop: threading.Event) -> str:
         block = run.pacing.block_after(progress.round)
         series = run.rounds.advance(block)
         check, is_first = run.divergence_check, run.world.rank == 0
-        diverged = _agreed(run, check.of_distances(block, series) if is_first else None)
+        diverged = _agreed(run, check.of_block(block, series) if is_first else None)
         every, overdue = config.checkpoint_every, time.monotonic() > next_checkpoint
         due = config.checkpoints and (block[-1] % every == 0 if every else overdue)
         stops, dues = zip(*run.world.gather([stop.is_set() or display.is_closed, due]), strict=True)
@@ -46,7 +46,7 @@ def train_rounds(run: Run, display: Display, stop: threading.Event) -> str:
             return "diverged"
         if assessment := _assess(run, block[-1]):
             is_last, figures = block[-1] == config.rounds, assessment.figures
-            _agreed(run, check.of_objectives(block[-1], figures, is_last) if is_first else None)
+            _agreed(run, check.of_evaluation(block[-1], figures, is_last) if is_first else None)
         _record(run, block, series, assessment)
         if run.divergence:
             return "diverged"

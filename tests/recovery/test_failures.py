@@ -84,9 +84,10 @@ def test_a_signal_in_the_last_block_is_not_swallowed(straight):
 
 def test_a_finished_run_grows_and_is_killed_between_checkpoint_and_summary(straight):
     train([*SMALL, "rounds=4"])
+    finished = Path("run/model.safetensors").read_bytes()
     train(SMALL, 1, Fault(signal.SIGKILL, pattern=r"\.summary", count=5), code=-9)
     assert (summary("run")["round"], saved_rounds("run")) == (4, [4, 8])
-    assert not Path("run/model.safetensors").exists()
+    assert Path("run/model.safetensors").read_bytes() == finished
     assert "checkpoint at round 8, and rounds=4" in train([*SMALL, "rounds=4"], code=2)
     train(SMALL)
     assert_identical("run", straight)

@@ -109,7 +109,6 @@ def test_the_named_studies_use_settings_that_exist(name):
         ("seed=range(0,50) rounds=range(1,51)", "2,500 settings"),
         ("seed=0,1 tune.lr=0.1,0.2 minimise=objective/trian", "use objective/train"),
         ("shadow=inline,off tune.lr=0.1,0.2 minimise=stability/argument", "the run shadow-off"),
-        ("seed=0,1 metrics=[consensus,auc/tset]", "auc/tset in metrics.*auc/test"),
         ("paper", "no study paper"),
     ],
 )

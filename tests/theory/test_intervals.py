@@ -73,6 +73,6 @@ def test_intervals_hold_on_fresh_data(case, monkeypatch):
     from benchmarks.coverage import CASES, coverage_and_width, simulate
 
     found = simulate(CASES[case], trials=20, effects=False)
-    for metric in ("gap/objective", "gap/auc", "objective/test", "auc/test"):
+    for metric in ("gap/objective", "gap/auc", "gap/strong_pd", "objective/test", "auc/test"):
         covered, width = coverage_and_width(found[metric])
         assert covered >= 0.8 and 0.7 < width < 1.5, metric

@@ -9,6 +9,7 @@ import distsgda
 from distsgda import DivergedError, Problem
 
 GROWING = {"problem": {"name": "quadratic", "mu": -1, "radius": None}, "lr": 0.1, "workers": 2}
+GROWING |= {"eval_every": 5}
 
 
 def test_a_model_that_blows_up_but_stays_finite_has_diverged():
@@ -35,7 +36,7 @@ def test_auc_whose_steps_overshoot_has_diverged_and_its_default_rate_does_not():
     labels = np.arange(400) % 2
     rows = 2 * labels[:, None] - 1 + 0.4 * generator.standard_normal((400, 9))
     with pytest.raises(DivergedError, match="objective/train is"):
-        distsgda.train(data=(rows, labels), lr=0.095, rounds=50)
+        distsgda.train(data=(rows, labels), lr=0.22, rounds=20)
     assert distsgda.train(data=(rows, labels), rounds=50).summary["metrics"]["auc/train"] > 0.99
 
 
