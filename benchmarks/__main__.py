@@ -13,7 +13,7 @@ from pathlib import Path
 from benchmarks import loading, workloads
 from benchmarks.timing import measure
 from benchmarks.workloads import Workload
-from distsgda.config.data import DataConfig
+from distsgda.config.schema import DataConfig
 from distsgda.data.downloads import data_folder
 from distsgda.data.named import read_named
 

@@ -23,7 +23,9 @@ def write(path: str, rows: int) -> None:
 def load(path: str) -> None:
     config = compose(["data=file", f"data.path='{path}'", "data.label=label", "workers=8"])
     began = time.perf_counter()
-    data.deal(data.load(config, data.Supplied(), range(8), lambda value: [value]), config, range(8))
+    data.make_shards(
+        data.load(config, data.Supplied(), range(8), lambda value: [value]), config, range(8)
+    )
     print(json.dumps({"seconds": time.perf_counter() - began}))
 
 

@@ -7,9 +7,9 @@ from distsgda.errors import DistsgdaError, DivergedError, InputError, Interrupte
 
 if TYPE_CHECKING:
     from distsgda.algorithms import Algorithm, Point, State, Step
+    from distsgda.algorithms.hooks import HookState, Round, RoundHook
     from distsgda.problems.auc import auc
-    from distsgda.problems.noise import Normal, Uniform
-    from distsgda.problems.problem import Problem
+    from distsgda.problems.problem import Normal, Problem, Uniform
     from distsgda.problems.projections import Ball, Box, Simplex
     from distsgda.runs.result import Result, load
     from distsgda.studies.api import study
@@ -20,9 +20,9 @@ if TYPE_CHECKING:
 # These load on first use, so that `distsgda --help` does not wait for torch.
 _HOMES = {
     "algorithms": ["Algorithm", "Point", "State", "Step"],
+    "algorithms.hooks": ["HookState", "Round", "RoundHook"],
     "problems.auc": ["auc"],
-    "problems.noise": ["Normal", "Uniform"],
-    "problems.problem": ["Problem"],
+    "problems.problem": ["Normal", "Problem", "Uniform"],
     "problems.projections": ["Ball", "Box", "Simplex"],
     "runs.result": ["Result", "load"],
     "studies.api": ["study"],
@@ -38,12 +38,15 @@ __all__ = [
     "Constants",
     "DistsgdaError",
     "DivergedError",
+    "HookState",
     "InputError",
     "Interrupted",
     "Normal",
     "Point",
     "Problem",
     "Result",
+    "Round",
+    "RoundHook",
     "Simplex",
     "State",
     "Step",

@@ -1,5 +1,8 @@
 """Failures that users are told about in one message, without a traceback."""
 
+import errno
+import re
+
 
 class DistsgdaError(BaseException):
     """The base of the errors below, whose message says everything that the user needs.
@@ -8,6 +11,8 @@ class DistsgdaError(BaseException):
     """
 
     exit_code = 1
+    is_shared = False
+    """Whether a rank that meets it stays in step, and tells the others at the next `gather`."""
     on_every_rank = False
     """Whether all ranks are known to raise it, so that one of them can speak for all."""
 
@@ -16,6 +21,7 @@ class InputError(DistsgdaError, ValueError):
     """A setting, file or object cannot be used. The message names the cause and the remedy."""
 
     exit_code = 2
+    is_shared = True
 
 
 class DivergedError(DistsgdaError, Exception):
@@ -34,6 +40,7 @@ class StorageError(DistsgdaError, Exception):
     """The run folder could not be written."""
 
     exit_code = 5
+    is_shared = True
 
 
 class ChildError(DistsgdaError, Exception):
@@ -47,3 +54,31 @@ class Interrupted(DistsgdaError, KeyboardInterrupt):
     """
 
     exit_code = 75  # EX_TEMPFAIL
+
+
+_ALLOCATORS = re.compile(
+    "can't allocate memory|cannot allocate memory|not enough memory|out of memory|bad_alloc"
+    "|ALLOC_FAILED",
+    re.IGNORECASE,
+)
+"""torch reports most failed allocations as a plain RuntimeError."""
+
+
+def raise_if_out_of_memory(error: BaseException) -> None:
+    """Raise the failed allocation that is this error or led to it, if there is one."""
+    cause: BaseException | None = error
+    seen = set()
+    while cause is not None and id(cause) not in seen:
+        if (
+            isinstance(cause, MemoryError)
+            or (isinstance(cause, OSError) and cause.errno == errno.ENOMEM)
+            or (isinstance(cause, RuntimeError) and _ALLOCATORS.search(str(cause)))
+        ):
+            raise cause
+        seen.add(id(cause))
+        cause = cause.__cause__ or cause.__context__
+
+
+def redact(message: str) -> str:
+    """The message without the file's content, fit to leave the process that read it."""
+    return re.sub("“.*?”", "“…”", message)

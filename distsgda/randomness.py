@@ -30,6 +30,7 @@ class Stream(IntEnum):
     GRAPH = 11
     PARTICIPATION = 12
     SEARCH = 13
+    HOOKS = 14
 
 
 def keys(seed: int, stream: Stream, *coordinates: ArrayLike) -> Keys:

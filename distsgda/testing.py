@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from distsgda.algorithms import Algorithm
-from distsgda.comm.rendezvous import is_launched
+from distsgda.distributed.rendezvous import is_launched
 from distsgda.errors import DivergedError, InputError
 from distsgda.problems.problem import Problem
 from distsgda.runs.result import Result
-from distsgda.training.execution import execute
-from distsgda.training.job import Job
+from distsgda.training.api import run_training
+from distsgda.training.setup import TrainingArguments
 
 Vector = NDArray[np.float64]
 ByHand = Callable[[Vector, Callable[[Vector], Vector], Vector], Vector]
@@ -148,8 +148,10 @@ def _runs(algorithm: Rule, common: dict[str, Any]) -> Iterator[Callable[..., Res
 
         def run(alone: bool = True, **settings: Any) -> Result:
             fresh = {"algorithm": algorithm, "out": Path(tempfile.mkdtemp(dir=folder))}
-            job = Job.from_keywords(_DEFAULTS | fresh | common | settings)
-            return execute(job, progress=False, alone=alone)
+            job = TrainingArguments.from_keywords(_DEFAULTS | fresh | common | settings)
+            result = run_training(job, progress=False, alone=alone)
+            assert result is not None
+            return result
 
         yield run
 

@@ -17,7 +17,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parent / "recovery"))
+sys.path.insert(0, str(Path(__file__).parent / "support"))
 
 from faults import COMMON, EARLY, SCENES, SIGNALS, TIMEOUT, random_fault, survive, undisturbed_run
 from jobs import Host, assert_identical, saved_rounds, train

@@ -2,10 +2,16 @@
 
 from collections.abc import Callable
 
-from distsgda.algorithms.algorithm import Algorithm, State, Step
-from distsgda.algorithms.gradient import SGDA, Alternating, Extragradient, Optimistic, SGDAPlus
-from distsgda.algorithms.momentum import Adam, Momentum
-from distsgda.algorithms.point import Point
+from distsgda.algorithms.algorithm import Algorithm, Point, State, Step
+from distsgda.algorithms.rules import (
+    SGDA,
+    Adam,
+    Alternating,
+    Extragradient,
+    Momentum,
+    Optimistic,
+    SGDAPlus,
+)
 
 BUILT_IN: dict[str, Callable[..., Algorithm]] = {
     "sgda": SGDA,

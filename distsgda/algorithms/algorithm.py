@@ -1,12 +1,62 @@
-"""The interface of an update rule."""
+"""The interface of an update rule: `Algorithm`, and the `Point` and `Step` that it works with."""
 
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from torch import Tensor
 
-from distsgda.algorithms.point import Point
+
+@dataclass(frozen=True)
+class Point:
+    """One worker's tensors, by player and name. Arithmetic acts on each tensor."""
+
+    x: dict[str, Tensor]
+    y: dict[str, Tensor]
+
+    def map(self, function: Callable[..., Tensor], *others: "Point") -> "Point":
+        """Apply `function` to each tensor, together with its counterparts in `others`."""
+        return Point(
+            {name: function(own, *(z.x[name] for z in others)) for name, own in self.x.items()},
+            {name: function(own, *(z.y[name] for z in others)) for name, own in self.y.items()},
+        )
+
+    def tensors(self) -> list[Tensor]:
+        return [*self.x.values(), *self.y.values()]
+
+    def _combine(self, operation: Callable[..., Tensor], other: "Operand") -> "Point":
+        if isinstance(other, Point):
+            return self.map(operation, other)
+        return self.map(lambda own: operation(own, other))
+
+    def __add__(self, other: "Operand") -> "Point":
+        return self._combine(operator.add, other)
+
+    def __sub__(self, other: "Operand") -> "Point":
+        return self._combine(operator.sub, other)
+
+    def __mul__(self, other: "Operand") -> "Point":
+        return self._combine(operator.mul, other)
+
+    def __truediv__(self, other: "Operand") -> "Point":
+        return self._combine(operator.truediv, other)
+
+    def __rsub__(self, other: "Operand") -> "Point":
+        return -self + other
+
+    def __pow__(self, exponent: float) -> "Point":
+        return self._combine(operator.pow, exponent)
+
+    def __neg__(self) -> "Point":
+        return self.map(operator.neg)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+
+Operand = Point | Tensor | float
+
 
 State = dict[str, Point]
 """What a rule remembers between steps. Every entry has the shape of z."""
@@ -62,6 +112,6 @@ class Algorithm:
         """Act just after the mixing of a round. Rounds count from 1."""
         return z, state
 
-    @property
-    def acts_at_round_end(self) -> bool:
-        return type(self).end_round is not Algorithm.end_round
+    def hooks(self) -> Sequence[Any]:
+        """The `RoundHook`s that make a federated method of this rule, in their order."""
+        return []

@@ -6,8 +6,8 @@ from importlib import import_module
 from importlib.metadata import version
 from itertools import accumulate
 
-from distsgda.cli.environment import variable
 from distsgda.cli.exiting import exit_with
+from distsgda.environment import variables
 from distsgda.errors import DistsgdaError, InputError, Interrupted
 
 COMMANDS = {
@@ -33,7 +33,7 @@ def main() -> None:
     command, *arguments = sys.argv[1:] or ["--help"]
     # Idle OpenMP threads spin for milliseconds by default. If another program wants their core,
     # that slows a run of small steps a hundredfold. Read when torch loads, so it is set first.
-    with variable("GOMP_SPINCOUNT", os.environ.get("GOMP_SPINCOUNT", "3000")):
+    with variables({"GOMP_SPINCOUNT": "3000"}):
         _run(command, arguments)
 
 

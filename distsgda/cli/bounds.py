@@ -18,7 +18,7 @@ from distsgda.errors import InputError
 from distsgda.theory import Bound, Constants, Plan
 
 if TYPE_CHECKING:
-    from distsgda.measure.coverage import Coverage
+    from distsgda.metrics.bounds import Coverage
 
 HELP = """\
 Print the proved bounds for a setting, the paper's formulas beside them, and advice. Trains nothing.
@@ -64,24 +64,21 @@ def _key(argument: str) -> str:
 
 
 def _of_problem(config: Config) -> "Coverage":
-    from distsgda.comm.world import World
-    from distsgda.training.experiment import build_experiment
-    from distsgda.training.guarantees import coverage_of
-    from distsgda.training.job import Job
+    from distsgda.distributed.world import WorldGroup
+    from distsgda.training.setup import TrainingArguments, set_up
 
-    job = Job(replace(config, replicates=ReplicatesConfig(), device="cpu"))
-    with closing(World(config.timeout, alone=True)) as world:
-        experiment = build_experiment(job, world)
-    return coverage_of(experiment, int(experiment.shards.sizes.min()))
+    job = TrainingArguments(replace(config, replicates=ReplicatesConfig(), device="cpu"))
+    with closing(WorldGroup(config.timeout, alone=True)) as world:
+        return set_up(job, world).coverage()
 
 
 def _of_constants(bare: dict[str, str], config: Config, overrides: list[str]) -> "Coverage":
     from distsgda import algorithms, topology
     from distsgda.config.building import builder_for
     from distsgda.data.facts import DataFacts
-    from distsgda.layout import DEFAULT_WORKERS
-    from distsgda.measure.coverage import Coverage, plan_of, unmet_by_method
-    from distsgda.problems.rates import default_lr
+    from distsgda.distributed.layout import DEFAULT_WORKERS
+    from distsgda.metrics.bounds import Coverage, plan_of, unmet_by_method
+    from distsgda.problems.catalogue import default_lr
 
     if any(item.startswith(("problem", "data")) for item in overrides):
         raise InputError(
@@ -147,9 +144,9 @@ def _report(console: Console, constants: Constants, coverage: "Coverage") -> Non
 
 def _standing(statement: theory.Statement, value: float, bounds: dict[str, Bound]) -> str:
     proved = bounds.get(statement.metric)
-    in_doubt = statement.standing not in (theory.Standing.HOLDS, theory.Standing.ORDER)
+    in_doubt = statement.status not in (theory.Status.HOLDS, theory.Status.ORDER)
     certified = in_doubt and proved is not None and value >= proved.value
-    return statement.standing + "; true here" * certified
+    return statement.status + "; true here" * certified
 
 
 def _advise(console: Console, constants: Constants, coverage: "Coverage") -> None:

@@ -14,7 +14,7 @@ def exit_with(error: DistsgdaError) -> NoReturn:
     if "RANK" not in os.environ:
         _print(error)
         sys.exit(error.exit_code)
-    from distsgda.comm.world import announce, wait_for_all
+    from distsgda.distributed.world import announce, wait_for_all
 
     if isinstance(error, InputError) and not error.on_every_rank:
         error = announce(error)

@@ -16,11 +16,11 @@ from hydra.core.plugins import Plugins
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import DictConfig, OmegaConf
 
-from distsgda.cli.environment import variable
 from distsgda.cli.exiting import exit_with
 from distsgda.config.composition import CONFIG_MODULE, checked, explained
 from distsgda.config.isolation import own_hydra, restoring_import_path
 from distsgda.config.limits import check_multirun, check_yaml
+from distsgda.environment import variables
 from distsgda.errors import DistsgdaError, DivergedError, InputError
 
 
@@ -75,7 +75,7 @@ def _as_hydra_application(arguments: list[str]) -> Iterator[None]:
     readers["file"], sys.argv = CheckedFiles, ["distsgda train", *arguments]
     try:
         # With this variable Hydra raises errors, and does not print them.
-        with own_hydra(), variable("HYDRA_FULL_ERROR", "1"):
+        with own_hydra(), variables({"HYDRA_FULL_ERROR": "1"}, overwrite=True):
             yield
     finally:
         readers["file"], sys.argv, root.handlers[:], level = before
@@ -100,7 +100,7 @@ def _train(settings: DictConfig) -> None:
     with explained():
         config = checked(settings)
     # Imported late, so that --help and a mistyped key do not wait for torch.
-    from distsgda.training.execution import execute
-    from distsgda.training.job import Job
+    from distsgda.training.api import run_training
+    from distsgda.training.setup import TrainingArguments
 
-    execute(Job(config))
+    run_training(TrainingArguments(config), returns=False)

@@ -19,11 +19,10 @@ from omegaconf.errors import (
     OmegaConfBaseException,
 )
 
-from distsgda.config.data import FROM_PYTHON
 from distsgda.config.fields import check_fields
 from distsgda.config.isolation import own_hydra
 from distsgda.config.limits import MOST_DEPTH, check_interpolations
-from distsgda.config.schema import MOST_REPLICATES, Config
+from distsgda.config.schema import FROM_PYTHON, MOST_REPLICATES, Config
 from distsgda.config.values import escaped, plain, with_text_escaped
 from distsgda.errors import InputError
 

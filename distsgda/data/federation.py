@@ -4,9 +4,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from distsgda.data.messages import redact
-from distsgda.errors import InputError
-
 Gather = Callable[[Any], list[Any]]
 Part = TypeVar("Part")
 
@@ -28,16 +25,3 @@ class Federation:
         # Two processes hold each worker when the shadow is a group of its own.
         by_key = {pair[0]: pair[1] for pair in values}
         return [by_key[key] for key in sorted(by_key)]
-
-    def together(self, action: Callable[[], Part]) -> Part:
-        """Run `action`, and fail on all processes if it fails on one, so that none waits."""
-        if not self.gather:
-            return action()
-        try:
-            result = action()
-        except InputError as error:
-            self.gather(redact(str(error)))
-            raise
-        if message := next(filter(None, self.gather(None)), None):
-            raise InputError(message)
-        return result

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from distsgda.config import Config
-from distsgda.config.data import DataConfig, listed
+from distsgda.config.schema import DataConfig, listed
 from distsgda.data.federation import COMMON
 from distsgda.data.formats import COMPRESSED, read_libsvm, read_npz
 from distsgda.data.labels import MISSING

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from distsgda.config.data import DataConfig, listed
+from distsgda.config.schema import DataConfig, listed
 from distsgda.data.labels import Categories
 from distsgda.data.limits import require_memory
 from distsgda.data.messages import quote, some

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from distsgda.config.data import DataConfig, listed
+from distsgda.config.schema import DataConfig, listed
 from distsgda.data.formats import open_bytes, require_room, require_text_room
 from distsgda.data.labels import canonical
 from distsgda.data.messages import quote

@@ -53,7 +53,7 @@ def load_labelled(
     columns = alignment.agree(known + unseen)
     train, test = ({key: columns.arrange(f) for key, f in files.items()} for files in (train, test))
     if federation.gather:
-        federation.together(lambda: _check_shareable(config, [*train.values(), *test.values()]))
+        _check_shareable(config, [*train.values(), *test.values()])
     known, unseen = survey(_summarise)
     count = sum(file["rows"] for file in known)
     example = next(iter(train.values()))

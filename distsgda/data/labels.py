@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from distsgda.config.data import listed
+from distsgda.config.schema import listed
 from distsgda.data.messages import quote, some
 from distsgda.data.shards import Indices
 from distsgda.errors import InputError

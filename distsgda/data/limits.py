@@ -4,7 +4,7 @@ import numpy as np
 import psutil
 
 from distsgda.config import Config
-from distsgda.config.data import DataConfig
+from distsgda.config.schema import DataConfig
 from distsgda.data.tables import Matrix, is_sparse
 from distsgda.errors import InputError
 

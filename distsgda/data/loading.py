@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from distsgda.config import Config
-from distsgda.config.data import FROM_PYTHON, DataConfig
+from distsgda.config.schema import FROM_PYTHON, DataConfig
 from distsgda.data import files
 from distsgda.data.federation import COMMON, Federation, Gather
 from distsgda.data.labelled import Files, load_labelled
@@ -68,13 +68,13 @@ def _load_files(config: Config, workers: int, held: range, gather: Gather) -> So
         paths = files.locate(getattr(data, key), f"data.{key}", workers, held)
         return {part: files.read(path, config, key == "path") for part, path in paths.items()}
 
-    train = federation.together(lambda: read("path"))
+    train = read("path")
     if data.test_path is None:
         train, test = _split(train, data)
     else:
-        test = federation.together(lambda: read("test_path"))
+        test = read("test_path")
         pairs = [(file, test.get(part) or test[COMMON]) for part, file in train.items()]
-        federation.together(lambda: check_apart(pairs))
+        check_apart(pairs)
     name = f"{workers} files" if private else Path(train[COMMON].name).name
     return load_labelled(config, name, train, test, federation)
 

@@ -1,7 +1,6 @@
 """Users' values inside error messages."""
 
 import itertools
-import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,11 +12,6 @@ def quote(value: Any, length: int = 40) -> str:
     text = str(value).replace("”", '"')
     shown = repr(text[:length])[1:-1]
     return f"“{shown}{'…' * (len(text) > length)}”"
-
-
-def redact(message: str) -> str:
-    """The message without the file's content, fit to leave the process that read it."""
-    return re.sub("“.*?”", "“…”", message)
 
 
 def some(names: Iterable[str]) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from distsgda.config.data import DataConfig
+from distsgda.config.schema import DataConfig
 from distsgda.data.downloads import fetch
 from distsgda.data.labels import Categories
 from distsgda.data.records import Records

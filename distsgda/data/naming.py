@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from distsgda import trees
+from distsgda._torch import pytree
 from distsgda.data.messages import some
 from distsgda.errors import InputError
 
@@ -47,7 +47,7 @@ class ColumnOrder:
 
     def arrange(self, data: Any, what: str) -> Any:
         """The same data object, with its DataFrames' columns matched to the earlier ones."""
-        members, structure = trees.flatten(data)
+        members, structure = pytree.tree_flatten(data)
         if not any(map(column_names, members)):
             return data
         for place, member in enumerate(members):
@@ -55,4 +55,4 @@ class ColumnOrder:
             # A column of labels means the same under any name.
             if names and (place == 0 or len(names) > 1):
                 members[place] = in_order(member, self.names.setdefault(place, names), what)
-        return trees.unflatten(members, structure)
+        return pytree.tree_unflatten(members, structure)

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, IterableDataset, TensorDataset
 
-from distsgda import randomness, trees
+from distsgda import randomness
+from distsgda._torch import pytree
 from distsgda.data.limits import first_unusable
 from distsgda.data.shards import Indices
 from distsgda.data.tables import Matrix, Table, concatenate, is_sparse, table_of
@@ -44,7 +45,7 @@ def is_dataset(data: Any) -> bool:
 
 def as_matrices(data: Any, name: str) -> tuple[Any, int]:
     """The same nest with NumPy or SciPy members, and its number of rows."""
-    members, structure = trees.flatten(data)
+    members, structure = pytree.tree_flatten(data)
     members = [_as_matrix(member, name) for member in members]
     if not members or any(member.ndim == 0 for member in members):
         raise InputError(f"{name} has a member without rows. {_FORMS}")
@@ -54,7 +55,7 @@ def as_matrices(data: Any, name: str) -> tuple[Any, int]:
             f"The members of {name} have {min(counts):,} and {max(counts):,} rows. "
             "Give each one entry a row."
         )
-    return trees.unflatten(members, structure), counts[0]
+    return pytree.tree_unflatten(members, structure), counts[0]
 
 
 def _as_matrix(member: Any, name: str) -> Matrix:
@@ -86,9 +87,11 @@ def _read_items(dataset: Any, index: Indices, name: str) -> Any:
     with preserved_globals(), run_generators():
         for row, seed in zip(wanted.tolist(), seeds.tolist(), strict=True):
             seed_globals(seed)
-            items.append(trees.map(lambda part: _as_matrix(part, name)[None].copy(), dataset[row]))
+            items.append(
+                pytree.tree_map(lambda part: _as_matrix(part, name)[None].copy(), dataset[row])
+            )
     try:
-        return trees.map(lambda member: member[: len(index)], concatenate(items))
+        return pytree.tree_map(lambda member: member[: len(index)], concatenate(items))
     except ValueError:
         raise InputError(f"The items of {name} differ in shape. Pad them to one shape.") from None
 
@@ -111,14 +114,14 @@ def with_label_type(pairs: Table, labels: Matrix, dtype: np.dtype[Any]) -> Table
             return pairs
 
     def retyped(pair: Any) -> Any:
-        members, structure = trees.flatten(pair)
-        return trees.unflatten([*members[:-1], members[-1].astype(dtype)], structure)
+        members, structure = pytree.tree_flatten(pair)
+        return pytree.tree_unflatten([*members[:-1], members[-1].astype(dtype)], structure)
 
     return pairs.map(retyped)
 
 
 def check_finite(nest: Any, name: str, dtype: str, first_row: int = 0) -> None:
-    for member in trees.leaves(nest):
+    for member in pytree.tree_leaves(nest):
         if cell := first_unusable(member, dtype):
             raise InputError(
                 f"Row {first_row + cell[0]} of {name} has a value that is NaN, infinite or too "

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from distsgda import randomness
 from distsgda.config import Config
-from distsgda.config.data import FROM_PYTHON
+from distsgda.config.schema import FROM_PYTHON
 from distsgda.data.shards import Indices
 from distsgda.data.source import Owners, Training
 from distsgda.data.tables import NO_ROWS

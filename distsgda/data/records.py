@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distsgda import randomness
-from distsgda.config.data import DataConfig
+from distsgda.config.schema import DataConfig
 from distsgda.data.labels import Categories
 from distsgda.data.messages import quote
 from distsgda.data.shards import Indices

@@ -1,12 +1,13 @@
 """Rows of data in the user's own form: a tensor, or a tuple or dict of tensors."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from distsgda import trees
+from distsgda._torch import pytree
 
 Batch = Any
 """Some rows, in the form that the data was given in."""
@@ -76,7 +77,7 @@ def take(columns: Any, index: Tensor, ragged: bool = False) -> Batch:
         # index_select copies whole rows, several times quicker, but takes only a flat index.
         return column.index_select(0, index.to(column.device)) if index.ndim == 1 else column[index]
 
-    return trees.map(pick, columns, is_leaf=lambda node: isinstance(node, SparseColumn))
+    return pytree.tree_map(pick, columns, is_leaf=lambda node: isinstance(node, SparseColumn))
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,9 @@ class Rows:
     @property
     def sparse_columns(self) -> list[SparseColumn]:
         """The members of `columns` that are sparse."""
-        columns = trees.leaves(self.columns, is_leaf=lambda node: isinstance(node, SparseColumn))
+        columns = pytree.tree_leaves(
+            self.columns, is_leaf=lambda node: isinstance(node, SparseColumn)
+        )
         return [column for column in columns if isinstance(column, SparseColumn)]
 
     @property
@@ -105,4 +108,19 @@ class Rows:
         return take(self.columns, index, ragged=is_large and index.ndim == 1)
 
     def to(self, device: torch.device) -> "Rows":
-        return replace(self, columns=trees.map(lambda column: column.to(device), self.columns))
+        return replace(
+            self, columns=pytree.tree_map(lambda column: column.to(device), self.columns)
+        )
+
+
+def blocks(table: Rows, size: int) -> Iterator[Batch]:
+    """Dense pieces are views, since copying a large test set would cost more than scoring it."""
+    is_sparse, ragged = table.slots > 0, table.most_padded is not None
+    if is_sparse and not ragged:
+        size = min(size, max(1, PADDED_ENTRIES // table.slots))
+    for first in range(0, table.count, size):
+        span = slice(first, min(first + size, table.count))
+        if is_sparse:
+            yield take(table.columns, torch.arange(span.start, span.stop), ragged)
+        else:
+            yield pytree.tree_map(lambda column, span=span: column[span], table.columns)

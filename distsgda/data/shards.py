@@ -1,13 +1,13 @@
 """What one process keeps of the data: its workers' shards of S and S′, and some test rows."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from distsgda import trees
+from distsgda._torch import pytree
 from distsgda.data.rows import PADDED_ENTRIES, Batch, Rows, take
 
 Indices = NDArray[np.int64]
@@ -73,6 +73,12 @@ class Shards:
     pool: int = 0
     """How many training rows all the workers' shards were drawn from."""
 
+    def to(self, device: torch.device) -> "Shards":
+        """The same shards, with their rows on a device."""
+        table = self.table.to(device)
+        test = self.test and replace(self.test, table=self.test.table.to(device))
+        return replace(self, table=table, train=replace(self.train, table=table), test=test)
+
     @property
     def replaced(self) -> Indices:
         """The row of `table` that S has at `position`."""
@@ -84,7 +90,7 @@ class Shards:
         pairs = torch.from_numpy(np.stack([self.replaced.ravel(), self.replacement.ravel()]))
         found = []
         for some in pairs.split(max(1, PADDED_ENTRIES // max(1024, self.table.slots)), dim=1):
-            old, new = (trees.leaves(take(self.table.columns, rows)) for rows in some)
+            old, new = (pytree.tree_leaves(take(self.table.columns, rows)) for rows in some)
             unequal = [(a != b).reshape(len(a), -1) for a, b in zip(old, new, strict=True)]
             found.append(torch.cat(unequal, dim=1).any(dim=1))
         return torch.cat(found).cpu().numpy().reshape(self.position.shape)

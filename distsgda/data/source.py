@@ -1,7 +1,7 @@
 """Data as users hand it over, and as it stands once it is read and checked."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -72,6 +72,17 @@ class Testing:
 
 
 @dataclass(frozen=True)
+class SourceNotes:
+    """What a run keeps of its data as a whole, once the shards are made."""
+
+    description: str
+    preprocessing: dict[str, Any]
+    private: bool
+    fresh_samples: bool
+    """Whether the problem drew the rows itself."""
+
+
+@dataclass(frozen=True)
 class Source:
     facts: DataFacts
     fingerprint: str
@@ -85,6 +96,11 @@ class Source:
     """Whether rows, and figures about single rows, must stay in the process that read them."""
     slots: int = 0
     """The longest sparse row anywhere. All processes pad to it, so that they round alike."""
+
+    @property
+    def notes(self) -> SourceNotes:
+        preprocessing = self.preprocessing | {"facts": asdict(self.facts)}
+        return SourceNotes(self.description, preprocessing, self.private, callable(self.train))
 
 
 def describe(name: str, rows: int, facts: DataFacts) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from distsgda import trees
+from distsgda._torch import pytree
 from distsgda.config import Config
 from distsgda.data import objects
 from distsgda.data.facts import DataFacts
@@ -50,7 +50,7 @@ class _Findings:
         blank, _ = objects.features_and_labels(table.take(NO_ROWS))
         done, meter = 0, NormMeter(0 if blank is None else blank.shape[1])
         for chunk in table.chunks():
-            members = trees.leaves(chunk)
+            members = pytree.tree_leaves(chunk)
             objects.check_finite(chunk, name, dtype, done)
             self.fingerprint = digest(members, self.fingerprint)
             for member in filter(is_sparse, members):
@@ -76,7 +76,7 @@ class _Intake:
     def table(self, data: Any, name: str) -> Table:
         """The object's rows. Its size is judged from the first, before any other is read."""
         table = objects.as_table(self.order.arrange(data, name), name)
-        first = trees.leaves(table.take(np.arange(1)))
+        first = pytree.tree_leaves(table.take(np.arange(1)))
         for member in filter(is_sparse, first):
             require_features(self.config, member.shape[1], 0)
         self.needed += table.count * _BOOKKEEPING_BYTES
@@ -111,14 +111,16 @@ def load_supplied(config: Config, supplied: Supplied, share: float) -> Source:
     )
     if findings.sparse_cells and not sparse:
         require_features(
-            config, trees.leaves(blank)[0].shape[-1], int(findings.sparse_cells * share)
+            config, pytree.tree_leaves(blank)[0].shape[-1], int(findings.sparse_cells * share)
         )
     tables = [train.table] if test is None else [train.table, test]
     scaling, norms = _scaling(config, tables, count, sparse)
     facts = DataFacts(
         features=scaling.width if scaling else None,
         sparse=bool(scaling and scaling.sparse),
-        image_shape=_image_shape(trees.leaves(blank)[0]) if config.data.form == "images" else None,
+        image_shape=_image_shape(pytree.tree_leaves(blank)[0])
+        if config.data.form == "images"
+        else None,
     )
     if scaling:
         own, *others = norms or findings.norms
@@ -127,13 +129,13 @@ def load_supplied(config: Config, supplied: Supplied, share: float) -> Source:
         facts = _with_label_facts(facts, train.labels[:count], config)
 
     def finish(chunk: Any) -> Any:
-        members, structure = trees.flatten(chunk)
+        members, structure = pytree.tree_flatten(chunk)
         if scaling and scaling.normalize != "none":
             members[0] = scaling(members[0])
         members = [m.toarray() if is_sparse(m) and not sparse else m for m in members]
-        return trees.unflatten([objects.cast(m, config.dtype) for m in members], structure)
+        return pytree.tree_unflatten([objects.cast(m, config.dtype) for m in members], structure)
 
-    gives_floats = trees.leaves(finish(blank))[0].dtype.kind == "f"
+    gives_floats = pytree.tree_leaves(finish(blank))[0].dtype.kind == "f"
     owners = train.owners
     division = owners and (owners.sizes.tolist(), owners.hold_back, owners.changes)
     return Source(
@@ -187,7 +189,7 @@ def _check_form(table: Table, blank: Any, name: str) -> None:
             kind = "float" if member.dtype.kind == "f" else member.dtype
             return f"{'sparse ' * is_sparse(member)}{kind}{list(member.shape[1:])}"
 
-        return trees.map(member_form, nest)
+        return pytree.tree_map(member_form, nest)
 
     got, wanted = form(table.take(NO_ROWS)), form(blank)
     if str(got) != str(wanted):
@@ -212,7 +214,7 @@ def _changed_rows(shard: Table, neighbour: Table, worker: int) -> Matrix:
             f"neighbours[{worker}] has {neighbour.count} rows and its shard {shard.count}. {rule}"
         )
     everything = np.arange(shard.count)
-    old, new = (trees.leaves(table.take(everything)) for table in (shard, neighbour))
+    old, new = (pytree.tree_leaves(table.take(everything)) for table in (shard, neighbour))
     objects.check_finite(new, f"neighbours[{worker}]", "float64")
     changed = np.unique(
         np.concatenate([(a != b).nonzero()[0] for a, b in zip(old, new, strict=True)])
@@ -238,7 +240,7 @@ def _scaling(
     scaling = Scaling(blank.shape[1], config.dtype, sparse and is_sparse(blank), normalize)
     if normalize == "none":
         return scaling, []
-    features = [table.map(lambda chunk: trees.leaves(chunk)[0]) for table in tables]
+    features = [table.map(lambda chunk: pytree.tree_leaves(chunk)[0]) for table in tables]
     scaling = scaling.fitted(count, partial(_survey, features[0].only(np.arange(count))))
     return scaling, [scaling.norms(partial(_survey, table)) for table in features]
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from distsgda import randomness, trees
+from distsgda import randomness
+from distsgda._torch import pytree
 from distsgda.config import Config
 from distsgda.data import objects
 from distsgda.data.facts import DataFacts
@@ -34,7 +35,7 @@ def load_synthetic(draw: Draw, config: Config, workers: int) -> Source:
     features, _ = objects.features_and_labels(probe[0])
     return Source(
         DataFacts(features=None if features is None else features.shape[1]),
-        digest(trees.leaves(probe)),
+        digest(pytree.tree_leaves(probe)),
         f"synthetic: {size:,} rows a worker",
         draw,
     )
@@ -45,7 +46,9 @@ def draw_shards(
 ) -> tuple[Training, Assignment]:
     size, datasets = config.samples_per_worker or _DEFAULT_SIZE, config.replicates.datasets
     extra, cells = candidate_count(config, SPARES) - 1, len(held) * datasets
-    row_bytes = sum(member.size * 8 for member in trees.leaves(_call(draw, np.uint64(0), 0, 1)))
+    row_bytes = sum(
+        member.size * 8 for member in pytree.tree_leaves(_call(draw, np.uint64(0), 0, 1))
+    )
     require_memory(
         config.data,
         cells * (size + 1 + extra) * (3 * row_bytes + 48),
@@ -90,7 +93,7 @@ def _draw_all(
         ]
     )
     objects.check_finite(rows, "the problem's draw", config.dtype)
-    return trees.map(lambda member: objects.cast(member, config.dtype), rows)
+    return pytree.tree_map(lambda member: objects.cast(member, config.dtype), rows)
 
 
 def _call(draw: Draw, key: np.uint64, worker: int, count: int) -> Any:

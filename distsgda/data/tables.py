@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from distsgda import trees
+from distsgda._torch import pytree
 from distsgda.data.rows import Rows, SparseColumn
 from distsgda.data.shards import Indices
 
@@ -29,7 +29,7 @@ class Table:
 
     def chunks(self) -> Iterator[Any]:
         """All the rows, a few megabytes at a time. An empty table has one empty chunk."""
-        first = trees.leaves(self.take(np.arange(min(self.count, 1))))
+        first = pytree.tree_leaves(self.take(np.arange(min(self.count, 1))))
         step = max(1, _CHUNK_CELLS // max(64, sum(member.size for member in first)))
         for start in range(0, max(self.count, 1), step):
             yield self.take(np.arange(start, min(start + step, self.count)))
@@ -47,8 +47,8 @@ def is_sparse(matrix: Any) -> bool:
 
 
 def table_of(nest: Any) -> Table:
-    count = trees.leaves(nest)[0].shape[0]
-    return Table(count, lambda index: trees.map(lambda member: member[index], nest))
+    count = pytree.tree_leaves(nest)[0].shape[0]
+    return Table(count, lambda index: pytree.tree_map(lambda member: member[index], nest))
 
 
 def concatenate(nests: Sequence[Any]) -> Any:
@@ -59,7 +59,7 @@ def concatenate(nests: Sequence[Any]) -> Any:
 
         return scipy.sparse.vstack(members, format="csr")
 
-    return nests[0] if len(nests) == 1 else trees.map(join, *nests)
+    return nests[0] if len(nests) == 1 else pytree.tree_map(join, *nests)
 
 
 def chain(tables: Sequence[Table]) -> Table:
@@ -101,7 +101,7 @@ def longest_row(matrix: Matrix) -> int:
 
 def materialise(table: Table, slots: int) -> Rows:
     """The table as tensors, with sparse rows padded to `slots` entries when they are taken."""
-    blank, structure = trees.flatten(table.take(NO_ROWS))
+    blank, structure = pytree.tree_flatten(table.take(NO_ROWS))
     # Dense chunks go straight into place, so that the table never stands in memory twice.
     filled: list[Any] = [
         [] if is_sparse(member) else np.empty((table.count, *member.shape[1:]), member.dtype)
@@ -109,7 +109,7 @@ def materialise(table: Table, slots: int) -> Rows:
     ]
     start = 0
     for chunk in table.chunks():
-        for whole, member in zip(filled, trees.leaves(chunk), strict=True):
+        for whole, member in zip(filled, pytree.tree_leaves(chunk), strict=True):
             if is_sparse(member):
                 whole.append(member)
             else:
@@ -121,7 +121,7 @@ def materialise(table: Table, slots: int) -> Rows:
         else torch.from_numpy(whole)
         for whole in filled
     ]
-    return Rows(trees.unflatten(columns, structure), table.count)
+    return Rows(pytree.tree_unflatten(columns, structure), table.count)
 
 
 def _sparse_column(matrix: Matrix, slots: int) -> SparseColumn:

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from distsgda.config.data import DataConfig, listed
+from distsgda.config.schema import DataConfig, listed
 from distsgda.data.frames import Frame, is_text, read_frame
 from distsgda.data.labels import MISSING, NUMBER, Categories, canonical
 from distsgda.data.messages import quote, some

@@ -14,9 +14,9 @@ from distsgda import randomness
 from distsgda.algorithms.schedule import rates
 from distsgda.config import Config
 from distsgda.data.shards import Shards
-from distsgda.engine.step import Given, LocalStep
-from distsgda.layout import SHADOW, Layout
-from distsgda.problems.noise import Normal
+from distsgda.distributed.layout import SHADOW, Layout
+from distsgda.engine.step import LocalStep, StepInputs
+from distsgda.problems.problem import Normal
 from distsgda.randomness import Stream
 
 ENTRIES_AT_ONCE = 2**15
@@ -28,7 +28,7 @@ class Draw(NamedTuple):
 
     rows: tuple[Tensor, ...]
     """For each side held, rows of the table as [replicas, batch]."""
-    given: Given
+    given: StepInputs
 
     def tensors(self) -> tuple[Tensor, ...]:
         return *self.rows, *self.given.tensors()
@@ -56,11 +56,11 @@ class Draws:
         self.batch = longest if config.batch_size == "full" else int(config.batch_size)
         full = config.batch_size == "full"
         self.batch_sizes = self.sizes.ravel().tolist() if full else [self.batch] * len(shard)
-        noise = step.game.problem.noise
+        noise = step.functional.problem.noise
         entries = self.batch * (1 + (math.prod(noise.shape) if noise else 0))
-        entries += step.game.trained.size * step.rule.needs_noise
+        entries += step.functional.trained.size * step.rule.needs_noise
         self.steps_at_once = max(1, ENTRIES_AT_ONCE // (len(shard) * entries))
-        if step.game.device.type == "cuda":  # Each copy to the card waits for it.
+        if step.functional.device.type == "cuda":  # Each copy to the card waits for it.
             self.steps_at_once = max(self.steps_at_once, config.local_steps)
 
     def between(self, first: int, stop: int, hits: Tensor | None = None) -> Iterator[Draw]:
@@ -95,11 +95,11 @@ class Draws:
 
     def _draw(self, first: int, stop: int, hits: Tensor | None) -> Draw:
         """With the steps along a first axis."""
-        steps, game = np.arange(first, stop), self.step.game
+        steps, functional = np.arange(first, stop), self.step.functional
         samples = steps[:, None, None] * self.batch + np.arange(self.batch)
-        on_device = partial(torch.as_tensor, device=game.device)
-        given = Given(
-            on_device(rates(self.config, steps), dtype=game.dtype),
+        on_device = partial(torch.as_tensor, device=functional.device)
+        given = StepInputs(
+            on_device(rates(self.config, steps), dtype=functional.dtype),
             on_device(steps),
             tuple(map(on_device, self._noise(samples))),
             tuple(map(on_device, self._rule_noise(steps))),
@@ -124,24 +124,24 @@ class Draws:
         return randomness.integers(randomness.fold(self.keys[Stream.SAMPLES], samples), self.sizes)
 
     def _noise(self, samples: NDArray[np.int64]) -> list[Tensor]:
-        game = self.step.game
-        if game.problem.noise is None:
+        functional = self.step.functional
+        if functional.problem.noise is None:
             return []
         keys = randomness.fold(self.keys[Stream.NOISE], samples)
-        return [game.problem.noise.draw(keys, game.dtype)]
+        return [functional.problem.noise.draw(keys, functional.dtype)]
 
     def _rule_noise(self, steps: NDArray[np.int64]) -> list[Tensor]:
-        game = self.step.game
+        functional = self.step.functional
         if not self.step.rule.needs_noise:
             return []
         keys = randomness.fold(self.keys[Stream.RULE_NOISE][:, 0], steps[:, None])
-        noise = Normal(game.trained.size).draw(keys, game.dtype)
-        return [*game.trained.views(noise).values()]
+        noise = Normal(functional.trained.size).draw(keys, functional.dtype)
+        return [*functional.trained.views(noise).values()]
 
 
 def _by_step(drawn: Draw) -> Iterator[Draw]:
     sides, noises = len(drawn.rows), len(drawn.given.noise)
     for views in zip(*map(Tensor.unbind, drawn.tensors()), strict=True):
         rates, earlier_steps, *noise = views[sides:]
-        given = Given(rates, earlier_steps, tuple(noise[:noises]), tuple(noise[noises:]))
+        given = StepInputs(rates, earlier_steps, tuple(noise[:noises]), tuple(noise[noises:]))
         yield Draw(views[:sides], given)

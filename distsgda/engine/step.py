@@ -1,23 +1,23 @@
 """One local step of one replica, as a pure function. Every engine runs this definition."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from distsgda import trees
 from distsgda.algorithms import Algorithm, Point, State, Step
+from distsgda.algorithms.hooks import HookState, RoundHook, overrides
 from distsgda.data.rows import Batch
-from distsgda.engine.stack import BUFFERS, CORRECTION, DIRECTION, RECENT_SUM, Slot, Z
+from distsgda.engine.stack import BUFFERS, MESSAGE, RULE_STATE, Slot, Z, first_message
 from distsgda.errors import InputError
-from distsgda.problems.game import Game
+from distsgda.problems.functional import FunctionalProblem, Packing
 from distsgda.seeding import run_generators
 
-STATE = "state."
 
-
-class Given(NamedTuple):
+class StepInputs(NamedTuple):
     """What a step gets besides the replica and its batch. Twins get the same."""
 
     rates: Tensor
@@ -29,99 +29,144 @@ class Given(NamedTuple):
     def tensors(self) -> tuple[Tensor, ...]:
         return self.rates, self.earlier_steps, *self.noise, *self.rule_noise
 
-    def of(self, replica: int) -> "Given":
+    def of(self, replica: int) -> "StepInputs":
         """One replica's share of what was drawn for a stack."""
         noise, rule_noise = (tuple(part[replica] for part in parts) for parts in self[2:])
-        return Given(self.rates, self.earlier_steps, noise, rule_noise)
+        return StepInputs(self.rates, self.earlier_steps, noise, rule_noise)
 
 
-REPLICA_AXES = Given(None, None, 0, 0)  # type: ignore[arg-type]
+REPLICA_AXES = StepInputs(None, None, 0, 0)  # type: ignore[arg-type]
 
 
 class LocalStep:
-    """Maps a replica's tensors, in the order of `Stack.leaves`, to their next values."""
+    """The update rule's step on a problem, within the hooks that wrap it.
 
-    def __init__(self, game: Game, rule: Algorithm, average: bool, tracking: bool) -> None:
-        self.game, self.rule = game, rule
-        trained = game.trained
-        self.slots = {
-            Z: Slot(trained, game.start, mixed=True),
-            BUFFERS: Slot(game.buffers, game.start_buffers, mixed=True),
-        }
-        z = game.point(list(trained.views(game.start).values()))
-        with run_generators():
-            state = rule.init(z)
-        if not isinstance(state, dict):
-            raise InputError("The algorithm's init must return a dict of Points.")
-        if unknown := set(rule.mixed) - set(state):
-            raise InputError(f"The algorithm mixes {min(unknown)}, which its init does not return.")
-        for name, value in state.items():
-            _check_shape(STATE + name, value, z)
-            start = trained.pack(game.ordered(value), game.dtype, game.device)
-            self.slots[STATE + name] = Slot(
-                trained, start if start.any() else None, mixed=name in rule.mixed
-            )
-        if average:
-            self.slots[RECENT_SUM] = Slot(trained)
-        if tracking:
-            self.slots[CORRECTION] = Slot(trained)
-            self.slots[DIRECTION] = Slot(trained, mixed=True, summed=not rule.moves_by_field)
+    It maps a replica's tensors, in the order of `Stack.leaves`, to their next values.
+    """
 
-    def __call__(self, leaves: Sequence[Tensor], batch: Batch, given: Given) -> list[Tensor]:
-        game = self.game
-        points, buffers = self._parse(leaves)
-        z, fields = points[Z], []
+    def __init__(
+        self, functional: FunctionalProblem, rule: Algorithm, hooks: Sequence[RoundHook]
+    ) -> None:
+        self.functional, self.rule, self.hooks = functional, rule, hooks
+        self.slots = _slots(functional, rule, hooks)
+        self.step_slots = {name: slot for name, slot in self.slots.items() if slot.in_steps}
+        self.message_width = sum(slot.packing.width for slot in self.slots.values() if slot.sent)
+
+    def __call__(self, leaves: Sequence[Tensor], batch: Batch, given: StepInputs) -> list[Tensor]:
+        functional, values = self.functional, self._parse(leaves)
+        z = values[Z]
 
         def field(at: Point) -> Point:
             # A copy, since a loss that changed its noise in place would change its twin's too.
-            direction = game.field(at, buffers, batch, *(part.clone() for part in given.noise))
-            if CORRECTION not in points:
-                return direction
-            if self.slots[DIRECTION].summed:  # Its own copy, which the rule cannot change.
-                fields.append(direction + points[CORRECTION])
-            return direction + points[CORRECTION]
+            noise = (part.clone() for part in given.noise)
+            return functional.field(at, values[BUFFERS], batch, *noise)
 
+        def by_rule(step: Step) -> Point:
+            return self._take(values, self.rule.step(z, _rule_state(values), step))
+
+        def by_hook(hook: RoundHook, inner: Callable[[Step], Point], step: Step) -> Point:
+            own = {name: values[name] for name in hook.state if name in values}
+            moved, changes = hook.local_step(z, own, step, inner)
+            values.update({name: changes[name] for name in own if name in changes})
+            return moved
+
+        take: Callable[[Step], Point] = by_rule
+        for hook in (hook for hook in reversed(self.hooks) if overrides(hook, "local_step")):
+            take = partial(by_hook, hook, take)
         lr_x, lr_y = given.rates.unbind()
         lr = Point(dict.fromkeys(z.x, lr_x), dict.fromkeys(z.y, lr_y))
-        noise = game.point(given.rule_noise) if given.rule_noise else None
-        if RECENT_SUM in points:
-            points[RECENT_SUM] += z
-        step = Step(field, game.project, lr, given.earlier_steps, noise)
-        with game.running():
-            outcome = self.rule.step(z, _state(points), step)
-        for evaluated in fields:
-            points[DIRECTION] += lr / len(fields) * evaluated
-        return self._render(points, buffers, outcome)
+        noise = functional.point(given.rule_noise) if given.rule_noise else None
+        with functional.running():
+            values[Z] = take(Step(field, functional.project, lr, given.earlier_steps, noise))
+        return self._leaves(values)
 
-    def end_round(self, leaves: Sequence[Tensor], round: int) -> list[Tensor]:
-        points, buffers = self._parse(leaves)
-        with self.game.running():
-            outcome = self.rule.end_round(points[Z], _state(points), round)
-        return self._render(points, buffers, outcome)
+    def update(self, function: Callable[..., Any], leaves: Sequence[Tensor]) -> list[Tensor]:
+        """A replica's tensors after `function(z, state)`, which returns a new z and rule state."""
+        values = self._parse(leaves)
+        with self.functional.running():
+            values[Z] = self._take(values, function(values[Z], _rule_state(values)))
+        return self._leaves(values)
 
-    def _parse(self, leaves: Sequence[Tensor]) -> tuple[dict[str, Point], dict[str, Tensor]]:
-        rest = iter(leaves)
-        parts = {name: [*islice(rest, len(s.packing.spans))] for name, s in self.slots.items()}
-        buffers = dict(zip(self.game.buffers.spans, parts.pop(BUFFERS), strict=True))
-        return {name: self.game.point(tensors) for name, tensors in parts.items()}, buffers
+    def _parse(self, leaves: Sequence[Tensor]) -> dict[str, Any]:
+        """Each slot's value: a Point if it is shaped like z, the buffers by name, or a tensor."""
+        rest, values = iter(leaves), dict[str, Any]()
+        for name, slot in self.step_slots.items():
+            tensors = [*islice(rest, len(slot.packing.spans))]
+            if name == BUFFERS:
+                values[name] = dict(zip(slot.packing.spans, tensors, strict=True))
+            else:
+                is_point = slot.packing is self.functional.trained
+                values[name] = self.functional.point(tensors) if is_point else tensors[0]
+        return values
 
-    def _render(
-        self, points: dict[str, Point], buffers: dict[str, Tensor], outcome: tuple[Point, State]
-    ) -> list[Tensor]:
+    def _leaves(self, values: dict[str, Any]) -> list[Tensor]:
+        """The inverse of `_parse`."""
+        leaves: list[Tensor] = []
+        for name, value in values.items():
+            if isinstance(value, Point):
+                leaves += self.functional.ordered(value)
+            else:
+                leaves += value.values() if name == BUFFERS else [value]
+        return leaves
+
+    def _take(self, values: dict[str, Any], outcome: Any) -> Point:
+        """Check what a rule has returned, put its state into `values`, and return its z."""
         match outcome:
-            case (z, dict(state)) if state.keys() == _state(points).keys():
-                new = {Z: z} | {STATE + name: value for name, value in state.items()}
+            case (z, dict(state)) if state.keys() == _rule_state(values).keys():
+                named = {RULE_STATE + name: value for name, value in state.items()}
             case _:
                 raise InputError("The algorithm must return (z, state), with its init's entries.")
-        for name, value in new.items():
-            _check_shape(name, value, points[Z])
-        points = points | new
-        return trees.leaves(
-            [
-                [*buffers.values()] if name == BUFFERS else self.game.ordered(points[name])
-                for name in self.slots
-            ]
-        )
+        for name, value in ({Z: z} | named).items():
+            _check_shape(name, value, values[Z])
+        values.update(named)
+        return z
+
+
+def _slots(
+    functional: FunctionalProblem, rule: Algorithm, hooks: Sequence[RoundHook]
+) -> dict[str, Slot]:
+    """All the parts of a replica, from what the problem, the rule and the hooks declare."""
+    trained, start = functional.trained, functional.start
+    slots = {
+        Z: Slot(trained, start, sent=True),
+        BUFFERS: Slot(functional.buffers, functional.start_buffers, sent=True),
+    }
+    z = functional.point(list(trained.views(start).values()))
+    with run_generators():
+        state = rule.init(z)
+    if not isinstance(state, dict):
+        raise InputError("The algorithm's init must return a dict of Points.")
+    if unknown := set(rule.mixed) - set(state):
+        raise InputError(f"The algorithm mixes {min(unknown)}, which its init does not return.")
+    for name, value in state.items():
+        _check_shape(RULE_STATE + name, value, z)
+        row = trained.pack(functional.ordered(value), functional.dtype, functional.device)
+        slots[RULE_STATE + name] = Slot(trained, row if row.any() else None, name in rule.mixed)
+
+    declared = [entry for hook in hooks for entry in hook.state.items()]
+    # State that is shaped like the message comes last, once all that is sent is known.
+    for name, each in sorted(declared, key=lambda entry: entry[1].shape == MESSAGE):
+        if name in (*slots, MESSAGE, "mixed", "draws"):
+            raise InputError(f"A round hook's state cannot be named {name!r}: the name is taken.")
+        model = first_message(slots, start) if each.shape == MESSAGE else start
+        slots[name] = _hook_slot(name, each, trained, model)
+    return slots
+
+
+def _hook_slot(name: str, declared: HookState, trained: Packing, model: Tensor) -> Slot:
+    shape, start = declared.shape, declared.start
+    if (
+        (declared.sent and shape == MESSAGE)
+        or (start == "model" and shape not in (Z, MESSAGE))
+        or (declared.dtype and (declared.sent or declared.in_steps))
+    ):
+        raise InputError(f"The round hook's state {name!r} cannot be {declared}: see HookState.")
+    columns = shape if isinstance(shape, int) else len(model)
+    packing = trained if shape == Z else Packing({name: torch.empty(columns, device="meta")}, False)
+    if isinstance(start, str):
+        return Slot(packing, model, declared.sent, declared.in_steps, declared.dtype)
+    row = model.new_full([packing.width], start) if start else None
+    return Slot(packing, row, declared.sent, declared.in_steps, declared.dtype)
 
 
 def _check_shape(name: str, value: Point, z: Point) -> None:
@@ -132,8 +177,8 @@ def _check_shape(name: str, value: Point, z: Point) -> None:
         raise InputError(f"The algorithm's {name} must be a Point shaped like the z that it gets.")
 
 
-def _state(points: dict[str, Point]) -> State:
-    return {name.removeprefix(STATE): z for name, z in points.items() if name.startswith(STATE)}
+def _rule_state(values: dict[str, Any]) -> State:
+    return {k.removeprefix(RULE_STATE): v for k, v in values.items() if k.startswith(RULE_STATE)}
 
 
 def assign(leaves: Sequence[Tensor], values: Sequence[Tensor]) -> None:

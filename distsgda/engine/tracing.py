@@ -1,15 +1,20 @@
 """Record a local step as a graph of tensor operations, which the fast engines rewrite."""
 
+import copy
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from distsgda import _torch, trees
+from distsgda import _torch
+from distsgda._torch import pytree
+from distsgda.errors import DistsgdaError
 
 aten = torch.ops.aten
 BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default)
@@ -25,16 +30,18 @@ READS_VALUES = "it reads the values of tensors in Python, as in `if` or .item()"
 SHAPES_VARY = "it uses a shape that depends on the data, as a boolean mask gives"
 
 
-class Untraceable(Exception):
+class Untraceable(DistsgdaError, Exception):
     """The step cannot be replayed from a graph. The message completes "…, because"."""
+
+    is_shared = True
 
 
 def trace(function: Callable[..., Any], *arguments: Any, **options: Any) -> GraphModule:
     """A graph that takes the tensors nested in `arguments` as one flat list."""
-    tensors, nesting = trees.flatten(arguments)
+    tensors, nesting = pytree.tree_flatten(arguments)
 
     def flat(*inputs: Tensor) -> Any:
-        return function(*trees.unflatten(list(inputs), nesting))
+        return function(*pytree.tree_unflatten(list(inputs), nesting))
 
     with _quiet():
         graph = _torch.make_fx(flat, **options)(*tensors)
@@ -83,7 +90,7 @@ def written_by(node: Node) -> list[Node]:
     declared = _torch.declared_arguments(node.target)
     given = dict(zip((each.name for each in declared), node.args, strict=False)) | node.kwargs
     written = [given.get(each.name) for each in declared if each.is_write]
-    return [target for target in trees.leaves(written) if isinstance(target, Node)]
+    return [target for target in pytree.tree_leaves(written) if isinstance(target, Node)]
 
 
 def base_of(node: Node) -> Node:
@@ -132,7 +139,9 @@ def _without_dropout(node: Node) -> bool:
 
 
 def _has_unknown_shape(node: Node) -> bool:
-    results = [value for value in trees.leaves(node.meta.get("val")) if isinstance(value, Tensor)]
+    results = [
+        value for value in pytree.tree_leaves(node.meta.get("val")) if isinstance(value, Tensor)
+    ]
     return any(not isinstance(size, int) for result in results for size in result.shape)
 
 
@@ -146,3 +155,26 @@ def _quiet() -> Iterator[None]:
             yield
     finally:
         logging.disable(previous)
+
+
+METHODS = {
+    *("add", "add_", "bmm", "clone", "copy_", "div", "expand", "mul", "neg", "permute", "pow"),
+    *("select", "squeeze", "sub", "sub_", "sum", "t", "transpose", "unsqueeze", "view"),
+}
+"""Operators whose tensor method takes the same arguments."""
+
+
+def as_function(module: GraphModule) -> Callable[..., object]:
+    """On small tensors a method costs half of what the same call through `torch.ops` does."""
+    graph = copy.deepcopy(module.graph)
+    inputs, constants = graph.find_nodes(op="placeholder"), []
+    for node in list(graph.nodes):
+        name = getattr(getattr(node.target, "overloadpacket", None), "__name__", None)
+        if name in METHODS and node.args[0] in node.all_input_nodes:
+            node.op, node.target = "call_method", name
+        elif node.op == "get_attr":  # Looking it up in the module costs as much as an operation.
+            constants.append(attrgetter(node.target)(module))
+            with graph.inserting_before(inputs[0]):
+                node.replace_all_uses_with(graph.placeholder(f"constant{len(constants)}"))
+            graph.erase_node(node)
+    return partial(GraphModule(module, graph).forward, *constants)

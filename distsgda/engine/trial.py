@@ -10,14 +10,16 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from distsgda import seeding
+from distsgda.config import Config
 from distsgda.data.rows import Rows
-from distsgda.engine.cache import cache_folder
 from distsgda.engine.draws import Draw, Draws
-from distsgda.engine.stack import Z
-from distsgda.engine.step import STATE, LocalStep
+from distsgda.engine.hook_runner import try_hooks
+from distsgda.engine.kernel_cache import cache_folder
+from distsgda.engine.stack import RULE_STATE, Z
+from distsgda.engine.step import LocalStep
 from distsgda.errors import InputError
-from distsgda.problems.originals import refuse_originals
-from distsgda.problems.python_state import PythonState
+from distsgda.problems.checks import refuse_originals
+from distsgda.problems.fingerprint import PythonState
 from distsgda.seeding import global_state, seed_globals
 
 LEAST_RATES = (0.01, 0.007)
@@ -29,22 +31,21 @@ REPEATS_WITH_STATE = 16
 
 
 class Trial:
-    """`draw` takes the first replica from `before` to `expected`.
+    """Plain steps of the first replica, which refuse unusable code and check the fast engines.
 
-    That is its second step, from a point near the start: gradients often vanish at the start
-    itself, and a rule's state has no effect yet.
+    `second_draw` takes it from `before` to `expected`. That is its second step, from a point
+    near the start: gradients often vanish at the start itself, and a rule's state has no
+    effect yet.
     """
 
     @cache_folder()  # Users' code may import torch's compiler, as activation checkpointing does.
-    def __init__(self, step: LocalStep, table: Rows, draws: Draws) -> None:
+    def __init__(self, config: Config, step: LocalStep, table: Rows, draws: Draws) -> None:
         self.step, self.table, self.size = step, table, draws.batch_sizes[0]
         self.seed = draws.loss_seeds(1)[0]
-        first, second = draws.between(0, 2)
-        rates = second.given.rates.maximum(second.given.rates.new_tensor(LEAST_RATES))
-        self.draw = second._replace(given=second.given._replace(rates=rates))
+        (first,), self.draw = draws.between(0, 1), self.second_draw(draws)
         nearby = self._near_the_start()
         _, batch, given = self._arguments(nearby, first)
-        refuse_originals(step.game, batch, *given.noise)
+        refuse_originals(step.functional, batch, *given.noise)
 
         self.is_random = False
         self._first = nearby, first
@@ -52,19 +53,29 @@ class Trial:
         if seeding.is_isolated() and self._needs_global_generators():
             seeding.use_global_generators()
             self.before = self._take(nearby, first)
-        state = step.game.python_state(step.rule)
+        state = step.functional.python_state(step.rule, step.hooks)
         self.expected = self._take(self.before, self.draw)
-        self.keeps_state = step.game.python_state(step.rule).may_differ_from(state)
+        self.keeps_state = step.functional.python_state(step.rule, step.hooks).may_differ_from(
+            state
+        )
         self.may_change = self.keeps_state or (self.is_random and seeding.is_exposed())
         """Whether the same step could give another result later in the run."""
         for _ in range(REPEATS_WITH_STATE if self.may_change else 1):
             self.require_same_again()
         if not self.may_change:
             del self._first  # Nothing asks again, and it is as large as a replica.
-        self._check_round_end()
+        self._check_hooks(config)
         self._point_out_missing_gradients(first.given.rates)
 
+    @staticmethod
+    def second_draw(draws: Draws) -> Draw:
+        """The draw of the second step, with rates that make its change stand out."""
+        (draw,) = draws.between(1, 2)
+        rates = draw.given.rates.maximum(draw.given.rates.new_tensor(LEAST_RATES))
+        return draw._replace(given=draw.given._replace(rates=rates))
+
     def arguments(self) -> tuple[Any, ...]:
+        """The step's arguments at `before`, to trace it with."""
         return self._arguments(self.before, self.draw)
 
     def require_same_again(self) -> None:
@@ -85,9 +96,12 @@ class Trial:
 
     def accepts(self, found: Sequence[Tensor]) -> bool:
         """Whether each tensor has changed as it should, however small the change is."""
-        dtype, rest = self.step.game.dtype, zip(found, self.expected, self.before, strict=True)
+        dtype, rest = (
+            self.step.functional.dtype,
+            zip(found, self.expected, self.before, strict=True),
+        )
         tolerance, rounding = TOLERANCES[dtype], 8 * torch.finfo(dtype).eps
-        for slot in self.step.slots.values():
+        for slot in self.step.step_slots.values():
             sizes = [_sizes(*tensors) for tensors in islice(rest, len(slot.packing.spans))]
             # A gradient that is 0 in theory, as of a bias before BatchNorm, is all rounding.
             floor = 1e-3 * max((change for _, change, _ in sizes), default=0)
@@ -101,16 +115,16 @@ class Trial:
 
     def _needs_global_generators(self) -> bool:
         """As after `from random import gauss`, whose draws no generator of the run's can serve."""
-        reached = self.step.game.python_state(self.step.rule).objects
+        reached = self.step.functional.python_state(self.step.rule).objects
         return any(id(shared) in reached for shared in seeding.GLOBAL) or not self._repeats()
 
     def _point_out_missing_gradients(self, rates: Tensor) -> None:
         """Not a refusal, since a player may be unused on purpose, or only on some batches."""
-        game = self.step.game
-        waiting = {name[0] for name in game.trained.spans} - game.with_gradient
+        functional = self.step.functional
+        waiting = {name[0] for name in functional.trained.spans} - functional.with_gradient
         for player, rate in zip("xy", rates.tolist(), strict=True):
             if player in waiting and rate > 0:
-                loss = "primal_loss" if player == "x" and game.problem.primal_loss else "loss"
+                loss = "primal_loss" if player == "x" and functional.problem.primal_loss else "loss"
                 warnings.warn(
                     f"{player} gets no gradient from the {loss}, and so will not learn: look for "
                     f".detach() or torch.no_grad(). If {player} is not needed, give {player}={{}}.",
@@ -129,34 +143,36 @@ class Trial:
         return values
 
     def _near_the_start(self) -> list[Tensor]:
-        game, generator = self.step.game, torch.Generator().manual_seed(0)
+        functional, generator = self.step.functional, torch.Generator().manual_seed(0)
 
         def shaken(tensor: Tensor) -> Tensor:
             noise = torch.rand(tensor.shape, generator=generator, dtype=tensor.dtype).to(tensor)
             return tensor + 0.01 * (noise - 0.5) * torch.where(tensor == 0, 1, tensor)
 
         moved = []
-        for name, slot in self.step.slots.items():
-            start = game.start.new_zeros(slot.packing.width) if slot.start is None else slot.start
+        for name, slot in self.step.step_slots.items():
+            start = (
+                functional.start.new_zeros(slot.packing.width) if slot.start is None else slot.start
+            )
             tensors = [view.clone() for view in slot.packing.views(start).values()]
             if name == Z:
-                tensors = game.ordered(game.project(game.point(tensors).map(shaken)))
-            elif name.startswith(STATE):  # Adam would magnify rounding, if it divided by 0.
+                tensors = functional.ordered(
+                    functional.project(functional.point(tensors).map(shaken))
+                )
+            elif name.startswith(RULE_STATE):  # Adam would magnify rounding, if it divided by 0.
                 tensors = [tensor + 1e-6 for tensor in tensors]
             moved += tensors
         return moved
 
-    def _check_round_end(self) -> None:
-        """It acts on each side in turn, outside the seeded loop."""
-        rule = self.step.rule
-        if rule.acts_at_round_end:
-            generators, state = global_state(), PythonState(rule).digest
-            self.step.end_round([leaf.clone() for leaf in self.before], 1)
-            if (global_state(), PythonState(rule).digest) != (generators, state):
-                raise InputError(
-                    "The algorithm's end_round draws random numbers or keeps values in Python, "
-                    "which would tell twins apart: keep step.noise, or the values, in the state."
-                )
+    def _check_hooks(self, config: Config) -> None:
+        """They act on each side in turn, outside the seeded loop."""
+        earlier = global_state(), PythonState(self.step.hooks).digest
+        try_hooks(config, self.step, self.before, rounds=[1])
+        if (global_state(), PythonState(self.step.hooks).digest) != earlier:
+            raise InputError(
+                "The algorithm's end_round or a round hook draws random numbers or keeps values in "
+                "Python, which would tell twins apart: keep such values in the state."
+            )
 
 
 def _identical(found: Tensor, expected: Tensor) -> bool:

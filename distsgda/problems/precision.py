@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from distsgda import _torch, trees
+from distsgda import _torch
+from distsgda._torch import pytree
 from distsgda.per_thread import Overrides
 
 _RANDOM = {torch.rand, torch.randn}
@@ -74,17 +75,17 @@ class DefaultDtype(TorchFunctionMode):
         def cast(value: Any) -> Any:
             return torch.as_tensor(value, dtype=self.dtype) if isinstance(value, kind) else value
 
-        args, kwargs = trees.map(cast, (args, kwargs))
+        args, kwargs = pytree.tree_map(cast, (args, kwargs))
         return func(*args, **kwargs)
 
 
 def _has_tensor(*given: Any) -> bool:
-    return any(isinstance(value, Tensor) for value in trees.leaves(given))
+    return any(isinstance(value, Tensor) for value in pytree.tree_leaves(given))
 
 
 def _names_a_dtype(*given: Any) -> bool:
     """Whether an argument decides the result's dtype, so that the default plays no part."""
-    for value in trees.leaves(given):
+    for value in pytree.tree_leaves(given):
         dtype = getattr(value, "dtype", value)
         if isinstance(dtype, torch.dtype) and (dtype.is_floating_point or dtype.is_complex):
             return True

@@ -1,11 +1,12 @@
 """A quadratic game with exact answers, in each of the regimes SC-SC, C-C and NC-NC."""
 
+import itertools
 import math
 
 import numpy as np
 
 from distsgda.problems.problem import Problem
-from distsgda.problems.projections import Ball
+from distsgda.problems.projections import Ball, Box
 from distsgda.problems.quadratic_exact import QuadraticExact
 from distsgda.problems.quadratic_game import LARGEST, QuadraticGame, require
 from distsgda.theory.constants import Constants
@@ -73,3 +74,99 @@ def _constants(game: QuadraticGame, radius: float) -> Constants:
         Gamma=2 * game.noise,
         M=smoothness * radius**2 + sample * reach,
     )
+
+
+_GRID = 20_001
+
+
+def pl_quadratic(
+    *,
+    workers: int,
+    dim: int = 4,
+    mu: float = 1.0,
+    coupling: float = 0.5,
+    wiggle: float = 0.5,
+    radius: float = 1.0,
+    offset: float = 0.25,
+    noise: float = 0.5,
+    heterogeneity: float = 0.25,
+    curvature: float = 0.0,
+) -> Problem:
+    """The loss of `quadratic`, with x + wiggle·sin x in place of x.
+
+    The domain is a box: each entry has |x| ≤ π and |y| ≤ radius. Likewise `offset`, `noise` and
+    `heterogeneity` are sizes for each entry of a sample, and the noise is uniform.
+    """
+    require("mu", mu, mu > 0, "a positive number")
+    require("wiggle", wiggle, 0 <= wiggle < 1, "at least 0 and below 1")
+    require("radius", radius, 0 < radius <= LARGEST, "a positive number up to 1e12")
+    game = QuadraticGame(
+        workers=workers,
+        dim=dim,
+        mu=mu,
+        coupling=coupling,
+        offset=offset,
+        noise=noise,
+        heterogeneity=heterogeneity,
+        curvature=curvature,
+        wiggle=wiggle,
+        radius_x=math.pi,
+        radius_y=radius,
+        boxed=True,
+    )
+    return Problem(
+        game.start(),
+        game.start(),
+        game.loss,
+        project_x=Box(-math.pi, math.pi),
+        project_y=Box(-radius, radius),
+        constants=_pl_constants(game),
+        exact=QuadraticExact(game),
+        draw=game.draw,
+    )
+
+
+def _pl_constants(game: QuadraticGame) -> Constants:
+    steepest, stretch = float(game.factors.max()), 1 + game.wiggle
+    sample = float(abs(game.means).max()) + game.noise
+    gradient, smoothness, convexity = _extremes(game, sample)
+    saddle = math.hypot(game.mu, game.coupling) * (math.pi**2 + game.radius_y**2) / 2
+    root = math.sqrt(game.dim)
+    return Constants(
+        G=root * gradient,
+        L=smoothness,
+        Bx=root * math.pi,
+        By=root * game.radius_y,
+        mu=min(convexity, game.mu),
+        mu_y=game.mu,
+        Gamma=root * 2 * game.noise * math.hypot(stretch, 1),
+        M=game.dim * (steepest * saddle + sample * (math.pi + game.radius_y)),
+        rho=game.mu * (1 - game.wiggle) ** 2,
+    )
+
+
+def _extremes(game: QuadraticGame, sample: float) -> tuple[float, float, float]:
+    """For one entry: the most ‖∇f‖ and ‖∇²f‖, and the least ∂²f/∂x².
+
+    Each is extreme at a corner of (c, y, u, v). By symmetry x ≥ 0 suffices, which a grid covers;
+    a margin for the most that they can change between its points keeps the results true bounds.
+    """
+    x, spacing = np.linspace(0, math.pi, _GRID, retstep=True)
+    w, slope, bend = (
+        x + game.wiggle * np.sin(x),
+        1 + game.wiggle * np.cos(x),
+        -game.wiggle * np.sin(x),
+    )
+    gradient, smoothness, convexity = 0.0, 0.0, math.inf
+    corners = {1.0, game.factors.max()}, (-game.radius_y, game.radius_y), (-sample, sample)
+    for factor, y, u in itertools.product(*corners):
+        mu, coupling = factor * game.mu, factor * game.coupling
+        pull = mu * w + coupling * y + u
+        second = mu * slope**2 + bend * pull
+        norm = abs(second - mu) / 2 + np.hypot((second + mu) / 2, coupling * slope)
+        third = game.wiggle * (3 * mu * (1 + game.wiggle) + abs(pull).max() + abs(coupling))
+        smoothness = max(smoothness, norm.max() + third * spacing / 2)
+        convexity = min(convexity, second.min() - third * spacing / 2)
+        length = np.hypot(slope * pull, abs(coupling * w - mu * y) + sample)
+        gradient = max(gradient, length.max())
+    return float(gradient + smoothness * spacing / 2), float(smoothness), float(convexity)

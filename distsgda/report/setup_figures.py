@@ -12,7 +12,7 @@ from matplotlib.image import imread
 from matplotlib.ticker import PercentFormatter
 
 from distsgda import topology
-from distsgda.config.topology import TopologyConfig
+from distsgda.config.schema import TopologyConfig
 from distsgda.errors import InputError
 from distsgda.report.charts import linear_axis
 from distsgda.report.labels import number, short

@@ -14,8 +14,7 @@ from torch import Tensor
 
 from distsgda.config import Config
 from distsgda.config.values import to_yaml
-from distsgda.errors import InputError
-from distsgda.out_of_memory import raise_if_out_of_memory
+from distsgda.errors import InputError, raise_if_out_of_memory
 from distsgda.runs.files import replacing, write_json, write_tensors, writing
 from distsgda.runs.tables import AGGREGATE, METRICS
 

@@ -12,10 +12,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from distsgda.runs import tables
-from distsgda.runs.dashboard import Dashboard, copy_events
 from distsgda.runs.files import make_way, replacing, writing
-from distsgda.runs.pictures import grid_png
-from distsgda.runs.tables import Estimate
+from distsgda.runs.tensorboard import EventFile, copy_events, grid_png
 
 Arrays = Mapping[str, NDArray[np.float64]]
 
@@ -29,7 +27,7 @@ class Recorder:
         self._shown: Mapping[str, float] = {}
         self.thinning = math.ceil(rounds / DASHBOARD_POINTS)
         with writing(folder):
-            self.dashboard = Dashboard(folder)
+            self.dashboard = EventFile(folder)
         self.logs = {name: folder / name for name in (tables.METRICS, tables.AGGREGATE)}
         self.logs["events"] = self.dashboard.file
         """The files that grow, by their names in a checkpoint."""
@@ -63,10 +61,16 @@ class Recorder:
         self._shown = points.get(rounds[-1], {})
 
     def add_estimates(
-        self, round: int, estimates: Mapping[str, Estimate], replicates: int, diverged: int
+        self,
+        round: int,
+        estimates: Mapping[str, Sequence[float]],
+        replicates: int,
+        diverged: int,
+        rounded: bool,
     ) -> None:
-        """The figures of the round last added."""
-        rest = {name: value.mean for name, value in estimates.items() if name not in self._shown}
+        """The means and intervals of the round last added. `rounded` marks its stability."""
+        rest = {name: value[0] for name, value in estimates.items() if name not in self._shown}
+        rest |= {"stability/mostly_rounding": 1.0} if rounded else {}
         with writing(self.folder):
             tables.append_aggregate(self.folder, round, estimates, replicates, diverged)
             self.dashboard.add_scalars({round: rest})

@@ -6,7 +6,7 @@ import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -20,14 +20,6 @@ from distsgda.runs.files import replacing, write_tensors
 METRICS, AGGREGATE = "metrics.csv", "aggregate.csv"
 CONTRIBUTIONS = "contributions.safetensors"
 ROWS_AT_ONCE = 2048
-
-
-class Estimate(NamedTuple):
-    """A figure over the replicates, with its 95% interval: NaN where there is none."""
-
-    mean: float
-    low: float
-    high: float
 
 
 def start_tables(folder: Path, names: Sequence[str]) -> None:
@@ -64,7 +56,11 @@ def append_metrics(
 
 
 def append_aggregate(
-    folder: Path, round: int, estimates: Mapping[str, Estimate], replicates: int, diverged: int
+    folder: Path,
+    round: int,
+    estimates: Mapping[str, Sequence[float]],
+    replicates: int,
+    diverged: int,
 ) -> None:
     rows = (
         [round, name, mean, *("" if math.isnan(end) else end for end in ends), replicates, diverged]

@@ -6,10 +6,11 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from distsgda.comm.world import World
 from distsgda.config import Config, from_keywords
-from distsgda.config.data import listed
 from distsgda.config.isolation import restoring_import_path
+from distsgda.config.schema import listed
+from distsgda.distributed.world import WorldGroup
+from distsgda.engine.probe import changed_entry
 from distsgda.errors import InputError
 from distsgda.problems.problem import Problem
 from distsgda.runs.folder import RunFolder
@@ -23,7 +24,6 @@ from distsgda.studies.plan import Plan, make_plan
 from distsgda.studies.pool import Children, Pool, ThisProcess
 from distsgda.studies.scheduling import train_all
 from distsgda.studies.settings import Setting, check_setting
-from distsgda.training.probe import changed_entry
 
 
 def study(
@@ -67,7 +67,11 @@ def study(
     options = {"design": design, "metrics": listed(metrics), "tune": tune, "minimise": minimise}
     plan = make_plan(source, settings, vary or {}, {k: v for k, v in options.items() if v})
     common = _common_settings(plan)
-    with restoring_import_path(), closing(World(common.timeout)) as world, ExitStack() as cleanup:
+    with (
+        restoring_import_path(),
+        closing(WorldGroup(common.timeout)) as world,
+        ExitStack() as cleanup,
+    ):
         display = StudyDisplay(shown=progress and world.rank == 0)
         with world.sharing_errors():
             folder = _train(plan, common, jobs, out, world, display, cleanup)
@@ -94,7 +98,7 @@ def _train(
     common: Config,
     jobs: int | None,
     out: str | PathLike[str] | None,
-    world: World,
+    world: WorldGroup,
     display: StudyDisplay,
     cleanup: ExitStack,
 ) -> Path:
@@ -104,7 +108,7 @@ def _train(
     share_start(plan, world)
     pool: Pool = Children(processes, threads) if processes else ThisProcess()
     with closing(pool):
-        display.text.plan({"study": plan.title})
+        display.text.show({"study": plan.title})
         limit = {"memory_gb": memory_share(neighbours)} if on_cpu and neighbours > 1 else {}
         earlier = sorted(Path(out).expanduser().glob("settings/*")) if out else []
         expansion = Expansion(plan, lambda settings: check_setting(limit | settings), earlier)
@@ -117,7 +121,7 @@ def _train(
     return folder
 
 
-def _left_to_train(expansion: Expansion, folder: Path, world: World) -> dict[str, Setting]:
+def _left_to_train(expansion: Expansion, folder: Path, world: WorldGroup) -> dict[str, Setting]:
     """Longest first, so that no process is left with a long one at the end."""
     settings = list(expansion.settings.values())
     # A script may well hold values of its own rank, so rank 0's code stands for all.

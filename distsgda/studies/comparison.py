@@ -8,15 +8,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from distsgda.errors import InputError
-from distsgda.measure.intervals import (
+from distsgda.metrics.intervals import (
     Contributions,
+    Estimate,
     Floats,
     independent_units,
     interval_on_new_data,
     mean_interval,
     within_range,
 )
-from distsgda.runs.tables import Estimate
 from distsgda.studies.effects import Effect, effect_on_new_data, paired_effect
 from distsgda.studies.manifest import Section, Sweep
 from distsgda.studies.record import Record

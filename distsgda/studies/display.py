@@ -16,7 +16,7 @@ from rich.text import Text
 from distsgda.runs.tables import METRICS
 from distsgda.studies.manifest import setting_folder
 from distsgda.studies.settings import Setting
-from distsgda.training.display import Display
+from distsgda.training.console import RunConsole
 
 if TYPE_CHECKING:
     from distsgda.studies.outcome import Study
@@ -27,12 +27,12 @@ TAIL_BYTES = 16_384
 
 class StudyDisplay:
     def __init__(self, shown: bool) -> None:
-        self.text = Display(shown)
+        self.text = RunConsole(shown)
         self._bar: Progress | None = None
 
     def begin(self, settings: int, left: int, processes: int, folder: Path) -> None:
         earlier = f", of which {settings - left} had ended before" if left < settings else ""
-        self.text.plan(
+        self.text.show(
             {"settings": f"{settings}{earlier}, {processes} at a time", "folder": str(folder)}
         )
 
@@ -87,7 +87,7 @@ class StudyDisplay:
         if advice := max((r.advice for part in study.parts for r in part.records), default=""):
             lines["rounding"] = advice
         lines |= {"table": f"{folder}/results.csv", "compare": f"tensorboard --logdir {folder}"}
-        self.text.plan(lines)
+        self.text.show(lines)
 
     def _advance(self, running: Iterable[str]) -> None:
         settings = self._settings

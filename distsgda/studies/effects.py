@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distsgda.measure.intervals import Contributions, Floats, margin_on_new_data
-from distsgda.measure.intervals import quantile as student_quantile
+from distsgda.metrics.intervals import Contributions, Floats, margin_on_new_data
+from distsgda.metrics.intervals import quantile as student_quantile
 
 RISES, FALLS, UNCLEAR = "rises", "falls", "no clear effect"
 SIDES = np.array([-1.0, 1.0])

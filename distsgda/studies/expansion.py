@@ -6,15 +6,15 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from distsgda.config.data import FROM_PYTHON
+from distsgda.config.schema import FROM_PYTHON
 from distsgda.errors import InputError
 from distsgda.runs.checkpoints import stored_run
 from distsgda.runs.folder import RunFolder
+from distsgda.runs.identity import differences
 from distsgda.studies.manifest import Manifest, Section, Sweep
 from distsgda.studies.plan import Factor, Part, Plan, Settings, label_of
 from distsgda.studies.settings import BUDGETS, Setting, digest_of
 from distsgda.theory.advice import best_lr
-from distsgda.training.identity import differences
 
 MOST_STEPS_FOR_ADVICE = 10**7
 """The search for the advised rate goes through every step many times, before any training."""

@@ -12,7 +12,7 @@ from typing import Any
 import psutil
 from torch import nn
 
-from distsgda.comm.world import World
+from distsgda.distributed.world import WorldGroup
 from distsgda.errors import InputError
 from distsgda.problems.problem import Problem
 from distsgda.runs.folder import RunFolder
@@ -20,15 +20,14 @@ from distsgda.studies.expansion import Expansion
 from distsgda.studies.manifest import MANIFEST, Manifest, setting_folder
 from distsgda.studies.plan import Plan
 from distsgda.studies.settings import digest_of
-from distsgda.training.experiment import take_from_first_rank
 from distsgda.training.placement import RUNS, hosts_apart
-from distsgda.training.resources import usable_cores
+from distsgda.training.plan import usable_cores
 
 PROCESS_BYTES = 200e6
 """The least that a child process takes, once it has imported torch."""
 
 
-def count_processes(jobs: Any, settings: int, threads: int, on_cpu: bool, world: World) -> int:
+def count_processes(jobs: Any, settings: int, threads: int, on_cpu: bool, world: WorldGroup) -> int:
     """How many of the settings this rank trains at once."""
     ranks = len(world.local_ranks)
     most = max(int(psutil.virtual_memory().total / PROCESS_BYTES / ranks), 1)
@@ -47,7 +46,7 @@ def memory_share(neighbours: int) -> float:
     return round(psutil.virtual_memory().total / 2e9 / neighbours, 2)
 
 
-def share_start(plan: Plan, world: World) -> None:
+def share_start(plan: Plan, world: WorldGroup) -> None:
     """Each rank's script drew its own weights, and paired settings must all start from rank 0's."""
     for part in plan.parts if world.size > 1 else ():
         levels = [level for factor in part.factors for level in factor.levels.values()]
@@ -58,7 +57,7 @@ def share_start(plan: Plan, world: World) -> None:
 
 
 @contextmanager
-def study_folder(plan: Plan, expansion: Expansion, out: Any, world: World) -> Iterator[Path]:
+def study_folder(plan: Plan, expansion: Expansion, out: Any, world: WorldGroup) -> Iterator[Path]:
     """The folder, locked, with the study's manifest in it."""
     folder = RunFolder(Path(world.gather(str(_place(plan, expansion, out)))[0]))
     try:
@@ -106,7 +105,7 @@ def _place(plan: Plan, expansion: Expansion, out: Any) -> Path:
     return next(RUNS / each for each in names if not (RUNS / each).exists())
 
 
-def _from_first_rank(player: Any, world: World) -> Any:
+def _from_first_rank(player: Any, world: WorldGroup) -> Any:
     tensors = player.state_dict() if isinstance(player, nn.Module) else player
-    take_from_first_rank([tensor.detach() for tensor in tensors.values()], world)
+    world.broadcast([tensor.detach() for tensor in tensors.values()])
     return player

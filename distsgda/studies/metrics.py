@@ -3,27 +3,26 @@
 import difflib
 from contextlib import closing
 
-from distsgda.comm.team import Team
-from distsgda.comm.world import World
+from distsgda.distributed.shadow_group import ProcessGroups
+from distsgda.distributed.world import WorldGroup
 from distsgda.errors import InputError
-from distsgda.measure.stability import Meter
+from distsgda.metrics.evaluator import Evaluator
 from distsgda.studies.expansion import Expansion
-from distsgda.training.assessment import Assessor
-from distsgda.training.experiment import build_experiment
-from distsgda.training.guarantees import Guarantees
-from distsgda.training.job import Job
-from distsgda.training.process import repeatable
+from distsgda.training.build import logged_metrics
+from distsgda.training.global_state import repeatable
+from distsgda.training.setup import TrainingArguments, set_up
 
 
-def metric_names(job: Job) -> list[str]:
+def metric_names(job: TrainingArguments) -> list[str]:
     """The metrics that a run will log, from the parts that will measure them."""
-    with repeatable(job.config.device), closing(World(job.config.timeout, alone=True)) as world:
-        experiment = build_experiment(job, world)
-        team = Team(world, experiment.layout, "gloo", native=False)
-        assessor = Assessor(experiment, team, stacked=False)
-        meter = Meter(experiment.game, team, uniform=False, keeps_mean=False)
-        names = [*meter.names, "bytes_sent", *assessor.names, *assessor.across]
-        return [*names, *Guarantees(experiment, int(experiment.shards.sizes.min()), names).ceilings]
+    with (
+        repeatable(job.config.device),
+        closing(WorldGroup(job.config.timeout, alone=True)) as world,
+    ):
+        setup = set_up(job, world)
+        parts = setup.config, setup.step.functional, setup.shards, setup.source
+        evaluator = Evaluator(*parts, ProcessGroups(world, setup.layout), stacked=False)
+        return [*logged_metrics(setup, evaluator)[0], *evaluator.across]
 
 
 def require_minimised_metrics(expansion: Expansion) -> None:

@@ -19,7 +19,7 @@ from distsgda.config.limits import MOST_DEPTH, MOST_SETTINGS, check_yaml, listed
 from distsgda.config.values import is_plain
 from distsgda.errors import InputError
 from distsgda.studies.catalogue import named_studies
-from distsgda.training.job import SUPPLIED, is_setting
+from distsgda.training.setup import SUPPLIED, is_setting
 
 Settings = dict[str, Any]
 

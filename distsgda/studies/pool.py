@@ -14,11 +14,10 @@ from typing import Protocol
 
 import cloudpickle
 
-from distsgda.errors import InputError
-from distsgda.out_of_memory import raise_if_out_of_memory
+from distsgda.errors import InputError, raise_if_out_of_memory
 from distsgda.studies import worker
 from distsgda.studies.worker import Outcome, train_setting
-from distsgda.training.job import Job
+from distsgda.training.setup import TrainingArguments
 
 THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
@@ -26,7 +25,7 @@ THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 class Pool(Protocol):
     size: int
 
-    def start(self, name: str, job: Job) -> None:
+    def start(self, name: str, job: TrainingArguments) -> None:
         """Train a setting in a process that is free."""
 
     def collect(self, seconds: float) -> dict[str, Outcome]:
@@ -55,7 +54,7 @@ class Children:
                 )
             ours.send(sys.path)
 
-    def start(self, name: str, job: Job) -> None:
+    def start(self, name: str, job: TrainingArguments) -> None:
         try:
             message = cloudpickle.dumps(job)
         except (pickle.PicklingError, TypeError, RuntimeError) as error:
@@ -100,9 +99,9 @@ class ThisProcess:
     size = 1
 
     def __init__(self) -> None:
-        self._waiting: dict[str, Job] = {}
+        self._waiting: dict[str, TrainingArguments] = {}
 
-    def start(self, name: str, job: Job) -> None:
+    def start(self, name: str, job: TrainingArguments) -> None:
         self._waiting[name] = job
 
     def collect(self, seconds: float) -> dict[str, Outcome]:

@@ -10,9 +10,10 @@ import numpy as np
 import yaml
 
 from distsgda.config.composition import flatten
-from distsgda.measure import rounding
-from distsgda.measure.intervals import (
+from distsgda.metrics import rounding
+from distsgda.metrics.intervals import (
     Contributions,
+    Estimate,
     Floats,
     involves_test_rows,
     mean_interval,
@@ -20,7 +21,7 @@ from distsgda.measure.intervals import (
     within_range,
 )
 from distsgda.runs.folder import RunFolder
-from distsgda.runs.tables import AGGREGATE, METRICS, Estimate, read_contributions
+from distsgda.runs.tables import AGGREGATE, METRICS, read_contributions
 
 if TYPE_CHECKING:
     import pandas as pd

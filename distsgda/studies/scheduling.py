@@ -10,19 +10,23 @@ from dataclasses import replace
 from pathlib import Path
 
 from distsgda import errors
-from distsgda.comm.world import World
+from distsgda.distributed.world import WorldGroup
 from distsgda.studies.display import StudyDisplay
 from distsgda.studies.manifest import setting_folder
 from distsgda.studies.pool import Pool
 from distsgda.studies.settings import Setting
-from distsgda.training.job import Job
-from distsgda.training.process import stop_requests
+from distsgda.training.global_state import stop_requests
+from distsgda.training.setup import TrainingArguments
 
 TICK_SECONDS = 0.1
 
 
 def train_all(
-    settings: Mapping[str, Setting], folder: Path, pool: Pool, world: World, display: StudyDisplay
+    settings: Mapping[str, Setting],
+    folder: Path,
+    pool: Pool,
+    world: WorldGroup,
+    display: StudyDisplay,
 ) -> None:
     """Train the settings in order. After a signal or a failure, the running ones are saved."""
     waiting, free = deque(settings), world.gather(pool.size)
@@ -63,5 +67,5 @@ def train_all(
         raise failure
 
 
-def _placed(job: Job, folder: Path) -> Job:
+def _placed(job: TrainingArguments, folder: Path) -> TrainingArguments:
     return replace(job, config=replace(job.config, out=str(folder)))

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from distsgda.errors import DistsgdaError, DivergedError, Interrupted
 
 if TYPE_CHECKING:
-    from distsgda.training.job import Job
+    from distsgda.training.setup import TrainingArguments
 
 
 class Outcome(NamedTuple):
@@ -25,11 +25,11 @@ class Outcome(NamedTuple):
     message: str = ""
 
 
-def train_setting(job: "Job") -> Outcome:
-    from distsgda.training.execution import execute
+def train_setting(job: "TrainingArguments") -> Outcome:
+    from distsgda.training.api import run_training
 
     try:
-        execute(job, progress=False, alone=True)
+        run_training(job, progress=False, alone=True, returns=False)
     except DivergedError:
         return Outcome("diverged")
     except Interrupted:
@@ -44,7 +44,7 @@ def serve(parent: Connection) -> None:
     sys.path[:] = parent.recv()
     inbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(parent, inbox), daemon=True).start()
-    import distsgda.training.execution  # noqa: F401  Loads while the parent checks the settings.
+    import distsgda.training.api  # noqa: F401  Loads while the parent checks the settings.
 
     while True:
         try:

@@ -23,15 +23,15 @@ from distsgda.theory.proved import (
     weak_stability,
 )
 from distsgda.theory.recursions import contraction_limit, expansion
-from distsgda.theory.standing import STATEMENTS, Standing, Statement, as_printed
+from distsgda.theory.statements import STATEMENTS, Statement, Status, as_printed
 
 __all__ = [
     "STATEMENTS",
     "Bound",
     "Constants",
     "Plan",
-    "Standing",
     "Statement",
+    "Status",
     "argument_stability",
     "as_printed",
     "best_plan",

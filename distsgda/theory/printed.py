@@ -1,6 +1,6 @@
 """The paper's formulas as printed, with the constants of its appendix.
 
-These are not bounds: several are false, and `distsgda.theory.standing` says which. Each function
+These are not bounds: several are false, and `distsgda.theory.statements` says which. Each function
 evaluates its formula whatever the plan's schedule is. The symbols are the paper's. Theorem 1
 holds, so it is among the proved bounds.
 """

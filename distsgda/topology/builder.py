@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from distsgda.config.topology import TopologyConfig
+from distsgda.config.schema import TopologyConfig
 from distsgda.errors import InputError
 from distsgda.topology import files, graphs, spectrum, weights
 from distsgda.topology.network import Complete, Network, Static

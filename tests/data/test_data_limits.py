@@ -15,9 +15,9 @@ import torch
 from data_helpers import dealt, from_file, settings
 from torch.utils.data import Dataset
 
-from distsgda import trees
+from distsgda._torch import pytree
 from distsgda.data import Supplied
-from distsgda.data.blocks import blocks
+from distsgda.data.rows import blocks
 from distsgda.errors import InputError
 
 TOO_LARGE = "needs about .* GB"
@@ -136,7 +136,7 @@ def test_one_long_row_does_not_lengthen_the_others():
     order = torch.arange(400).flip(0)
     (block,), taken = blocks(shards.test.table, 400), shards.table.take(order)
     for batch, rows in ((block, expected), (taken, expected[order])):
-        assert sum(part.numel() for part in trees.leaves(batch)) < 3 * matrix.nnz
+        assert sum(part.numel() for part in pytree.tree_leaves(batch)) < 3 * matrix.nnz
         torch.testing.assert_close(batch @ weights, rows)
         torch.testing.assert_close(torch.vmap(batch.__matmul__, 1, 1)(weights), rows)
 

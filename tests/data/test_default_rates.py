@@ -15,7 +15,7 @@ from sklearn.preprocessing import StandardScaler
 import distsgda
 from distsgda.config import from_keywords
 from distsgda.data import DataFacts, Supplied, prepare
-from distsgda.problems.rates import default_lr
+from distsgda.problems.catalogue import default_lr
 
 
 def table(kind, rows=1500):

@@ -77,7 +77,7 @@ def test_statements_that_hold_dominate_the_proved_bounds():
         )
         bounds = theory.bounds(constants, plan)
         for statement, value in theory.as_printed(constants, plan):
-            if statement.standing is theory.Standing.HOLDS:
+            if statement.status is theory.Status.HOLDS:
                 assert value >= bounds[statement.metric].value * (1 - 1e-12), statement.name
 
 

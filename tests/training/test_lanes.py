@@ -1,5 +1,6 @@
 """Replicates that forked processes share out give the run that one process gives."""
 
+import os
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -11,8 +12,8 @@ import torch
 from support import assert_same_metrics, stability
 
 import distsgda
-from distsgda.training import costs
-from distsgda.training.crew import Crew
+from distsgda.training import plan
+from distsgda.training.trainer import Trainer
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="lanes need Linux")
 
@@ -23,8 +24,8 @@ AUC |= {"topology": "ring", "replicates": {"datasets": 2, "seeds": 2}, "progress
 @pytest.fixture
 def free_forks(monkeypatch):
     """So that a tiny run takes lanes too, even for several batches in a row."""
-    monkeypatch.setattr(costs, "PER_FORK", 0)
-    monkeypatch.setattr(costs, "PER_CALL", costs.PER_COMPILED_CALL)
+    monkeypatch.setattr(plan, "PER_FORK", 0)
+    monkeypatch.setattr(plan, "PER_CALL", plan.PER_COMPILED_CALL)
 
 
 @pytest.mark.parametrize(
@@ -89,17 +90,18 @@ def test_a_wide_run_takes_lanes_though_it_is_too_short_to_compile():
 
 def test_a_short_run_and_a_plain_loop_do_not_fork(monkeypatch):
     assert distsgda.train(**AUC, threads=2).summary["layout"]["lanes"] == 1
-    monkeypatch.setattr(costs, "PER_FORK", 0)
+    monkeypatch.setattr(plan, "PER_FORK", 0)
     settings = AUC | {"workers": 3, "threads": 2, "engine": "loop"}
     assert distsgda.train(**settings).summary["layout"]["lanes"] == 1
 
 
-def test_a_helpers_exception_is_raised_in_the_caller():
-    crew = Crew(lambda member, task: task[member])
-    crew.grow_to(3)
-    try:
-        assert crew.do("abc") == ["a", "b", "c"]
-        with pytest.raises(IndexError):
-            crew.do("ab")
-    finally:
-        crew.close()
+def test_an_exception_in_another_lane_is_raised_in_the_caller(free_forks, monkeypatch):
+    first, train_round = os.getpid(), Trainer.train_round
+
+    def failing(*arguments):
+        assert os.getpid() == first, "in the other lane"
+        train_round(*arguments)
+
+    monkeypatch.setattr(Trainer, "train_round", failing)
+    with pytest.raises(AssertionError, match="in the other lane"):
+        distsgda.train(**AUC, threads=2)

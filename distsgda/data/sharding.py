@@ -1,0 +1,147 @@
+"""From a source to what one process keeps: its workers' part of S, S′ and the test rows."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distsgda import randomness
+from distsgda._torch import pytree
+from distsgda.config import Config
+from distsgda.data import partitions, synthetic
+from distsgda.data.limits import require_memory
+from distsgda.data.partitions import Assignment
+from distsgda.data.rows import Rows
+from distsgda.data.shards import Indices, Sample, Shards
+from distsgda.data.source import Source, Testing, Training
+from distsgda.data.tables import NO_ROWS, Table, is_sparse, materialise
+from distsgda.randomness import Stream
+
+_LONG_ROW = 256
+"""With a sparse row of more entries, only the batches of training are padded."""
+_PADDED_ENTRY_BYTES = 40
+_SHARD_BYTES = 256
+
+
+def make_shards(source: Source, config: Config, held: range) -> Shards:
+    """The shards of the workers in `held`, which are the same whoever else is in it."""
+    workers = config.workers or len(held)
+    train, test = source.train, source.test
+    if not isinstance(train, Training):
+        draw = train
+        train, assignment = synthetic.draw_shards(draw, config, workers, held)
+        test = synthetic.draw_test(draw, config, workers, held)
+    elif train.owners:
+        longest = int(train.owners.sizes.max())
+        _check_size(config, longest, held, shuffled=longest)
+        assignment = partitions.from_owners(train.owners, config, held)
+    else:
+        _check_size(config, partitions.shard_size(config, train.table.count, workers), held)
+        assignment = partitions.from_pool(train, config, workers, held)
+
+    rows, sizes, position, candidates = assignment
+    replaced = np.take_along_axis(rows, position[..., None], axis=-1)[..., 0]
+    perturbed = _chosen(config, workers, held) & (candidates[..., 0] != replaced)
+    replacement = np.where(perturbed, candidates[..., 0], replaced)
+    spares = candidates if config.perturb == "extreme" else candidates[..., :0]
+
+    needed = np.zeros(train.table.count, bool)
+    needed[rows] = needed[replacement] = needed[spares] = True
+    kept, renumbered = np.flatnonzero(needed), np.cumsum(needed) - 1
+    batch = rows.shape[-1] if config.batch_size == "full" else int(config.batch_size)
+    table = _kept(train.table.only(kept), source, config, batch)
+    _check_padding(table, train.origin[kept], config, len(held) * batch)
+    rows = renumbered[rows]
+    present = np.arange(rows.shape[-1]) < sizes[..., None]
+    weights = np.repeat(1 / (workers * sizes[:, 0]), sizes[:, 0])
+    by_dataset = [rows[:, d][present[:, d]] for d in range(rows.shape[1])]
+    clusters = None if train.clusters is None else train.clusters[kept]
+    return Shards(
+        table=table,
+        origin=train.origin[kept],
+        rows=rows,
+        sizes=sizes,
+        position=position,
+        replacement=renumbered[replacement],
+        spares=renumbered[spares],
+        train=Sample(table, by_dataset, [weights] * len(by_dataset), sizes[:, 0], clusters),
+        test=_test_sample(test, source, config, workers, held) if test else None,
+        perturbed=perturbed,
+        positives=_positives(source, train, assignment, present),
+        pool=int(train.owners.sizes.sum()) if train.owners else train.table.count,
+    )
+
+
+def _kept(table: Table, source: Source, config: Config, batch: int) -> Rows:
+    """The rows as tensors. Engines need one shape for all training batches, of `batch` rows."""
+    blank = pytree.tree_leaves(table.take(NO_ROWS))
+    row_bytes = sum(m.itemsize * math.prod(m.shape[1:]) for m in blank if not is_sparse(m))
+    require_memory(
+        config.data,
+        table.count * row_bytes,
+        f"Holding {table.count:,} rows",
+        "Lower samples_per_worker or give fewer rows",
+    )
+    rows = materialise(table, source.slots)
+    return replace(rows, most_padded=batch) if rows.slots > _LONG_ROW else rows
+
+
+def _check_padding(table: Rows, origin: Indices, config: Config, rows: int) -> None:
+    """Refuse training batches, of so many rows in all, that a long sparse row makes too large."""
+    if table.most_padded is None:
+        return
+    column = table.sparse_columns[0]
+    lengths = column.starts.diff()
+    row = f"row {origin[int(lengths.argmax())]:,} (from 0)"
+    row = row if lengths.max() == table.slots else "the longest row"
+    require_memory(
+        config.data,
+        rows * table.slots * _PADDED_ENTRY_BYTES,
+        f"Padding batches of {table.most_padded:,} rows to the {table.slots:,} values of {row}",
+        "Lower batch_size or remove that row",
+    )
+
+
+def _check_size(config: Config, size: int, held: range, shuffled: int = 0) -> None:
+    """`size` is the most rows in a shard, and `shuffled` the rows that are ordered to pick one."""
+    size = min(size, config.samples_per_worker or size)
+    places = size + partitions.candidate_count(config, partitions.SPARES)
+    require_memory(
+        config.data,
+        (len(held) * (3 * 8 * places + _SHARD_BYTES) + 4 * 8 * shuffled)
+        * config.replicates.datasets,
+        f"Dealing {config.replicates.datasets:,} data constructions",
+        "Lower replicates.datasets or samples_per_worker",
+    )
+
+
+def _chosen(config: Config, workers: int, held: range) -> NDArray[np.bool_]:
+    """The shards that `perturb` asks to change."""
+    datasets, worker = partitions.grid(config, held)
+    if config.perturb == "single":
+        keys = randomness.keys(config.seed, Stream.REPLACEMENT, datasets)
+        return np.equal(worker, randomness.integers(keys, workers))
+    return np.full((len(held), len(datasets)), config.perturb != "none")
+
+
+def _positives(
+    source: Source, train: Training, assignment: Assignment, present: NDArray[np.bool_]
+) -> NDArray[np.int64] | None:
+    if source.facts.positive_label is None or train.labels is None:
+        return None
+    positive = train.labels == source.facts.positive_label
+    return np.sum(positive[assignment.rows] & present, axis=-1)
+
+
+def _test_sample(
+    test: Testing, source: Source, config: Config, workers: int, held: range
+) -> Sample:
+    if test.counts is None:
+        edges = test.table.count * np.arange(held.start, held.stop + 1) // workers
+    else:
+        edges = np.cumsum([0, *test.counts])
+    mine = np.arange(edges[0], edges[-1])
+    table = _kept(test.table.only(mine), source, config, 0)
+    clusters = None if test.clusters is None else test.clusters[mine]
+    return Sample(table, [np.arange(len(mine))], [test.weights[mine]], np.diff(edges), clusters)

@@ -1,0 +1,174 @@
+"""Chooses the engine for a run, builds it, and checks it against the plain step.
+
+The choice follows from the settings and the layout, never from a timing or a warm cache, since
+engines round differently and the same command must give the same bits.
+"""
+
+import operator
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from distsgda._torch import pytree
+from distsgda.distributed.world import WorldGroup
+from distsgda.engine.compiled import compile_kernel, has_compiler
+from distsgda.engine.draws import Draws
+from distsgda.engine.folding import folded
+from distsgda.engine.inplace import InPlaceEngine
+from distsgda.engine.kernel_cache import cache_folder
+from distsgda.engine.loop import Engine, LoopEngine
+from distsgda.engine.stack import Stack
+from distsgda.engine.step import LocalStep, assign
+from distsgda.engine.tracing import DRAWS, Untraceable, trace_step
+from distsgda.engine.trial import Trial
+from distsgda.engine.vectorised import CudaGraphEngine, VectorisedEngine, vectorise
+from distsgda.errors import InputError, raise_if_out_of_memory
+
+LARGE_MODEL = 100_000
+"""Entries of one replica above which a stack no longer stays in the cache."""
+
+
+@dataclass
+class EngineSelector:
+    """Chooses and builds the engine for one process's stacks, which it leaves at the start."""
+
+    trial: Trial
+    stacks: Sequence[Stack]
+    draws: Draws
+    world: WorldGroup
+    """All ranks must choose alike, or twins would round differently."""
+    threads: int
+    """That a stacked step will have."""
+    repays_compiling: Callable[[int, list[int]], bool]
+    """From a kernel's number of operations, and the sizes of their results."""
+
+    def __post_init__(self) -> None:
+        self.step, self.table = self.trial.step, self.trial.table
+        self.example = self.trial.second_draw(self.draws)
+
+    def select(self, setting: str, earlier: str) -> Engine:
+        """The engine that `setting` asks for. `earlier` is that of a resumed run, or "auto"."""
+        wanted = earlier if setting == "auto" else setting
+        try:
+            if wanted == "loop":
+                return LoopEngine(self.trial, self.stacks)
+            with cache_folder():
+                return self._fast(wanted)
+        except Untraceable as obstacle:
+            if setting == "auto" != wanted:
+                return self.select("auto", "auto")
+            if setting != "auto":
+                raise InputError(
+                    f"engine={wanted} cannot run this step, because {obstacle}: use engine=auto."
+                ) from obstacle
+            return _because(obstacle, LoopEngine(self.trial, self.stacks))
+
+    def _fast(self, wanted: str) -> Engine:
+        graph = self._everywhere(self._trace)
+        on_cpu = self.step.functional.device.type == "cpu"
+        automatic = wanted == "auto"
+        if wanted == "inplace" or (automatic and on_cpu and _is_large(graph, self.step)):
+            return self._in_place(graph)
+        try:
+            return self._stacked(graph, wanted)
+        except Untraceable as obstacle:
+            if not automatic:
+                raise
+            return _because(obstacle, self._in_place(graph))
+
+    def _in_place(self, graph: GraphModule) -> Engine:
+        return self._everywhere(
+            lambda: self._checked(InPlaceEngine(graph, self.stacks, self.table))
+        )
+
+    def _stacked(self, graph: GraphModule, wanted: str) -> Engine:
+        kernel = self._everywhere(
+            lambda: vectorise(graph, self.stacks[0], self.table, self.example)
+        )
+        on_cpu = self.step.functional.device.type == "cpu"
+        lean = self._everywhere(lambda: folded(kernel))
+        results = pytree.tree_leaves(
+            [node.meta["val"] for node in lean.graph.nodes if _computes(node)]
+        )
+        sizes = [tensor.numel() for tensor in results if tensor is not None]
+        repays = any(
+            self.world.gather(on_cpu and self.repays_compiling(len(lean.graph.nodes), sizes))
+        )
+        engine = VectorisedEngine(lean, self.stacks, self.table)
+        if wanted == "compiled" or (wanted == "auto" and repays):
+            try:
+                return self._everywhere(lambda: self._compiled(kernel))
+            except Untraceable as obstacle:
+                if wanted == "compiled":
+                    raise
+                _because(obstacle, engine)
+        # Twice, since a step that wrote to a folded constant would be right the first time.
+        self._everywhere(lambda: self._checked(self._checked(engine)))
+        if on_cpu:
+            return engine
+        first_round = list(self.draws.between(0, self.draws.config.local_steps))
+        return CudaGraphEngine(engine, self.stacks, first_round, self.draws)
+
+    def _trace(self) -> GraphModule:
+        if self.trial.is_random:
+            raise Untraceable(DRAWS)
+        if self.trial.keeps_state:
+            raise Untraceable("it keeps values in Python from one call to the next")
+        if min(self.draws.batch_sizes) < self.draws.batch:
+            raise Untraceable("its full batches differ in size")
+        return trace_step(self.step, *self.trial.arguments())
+
+    def _compiled(self, kernel: GraphModule) -> Engine:
+        if not has_compiler():
+            raise Untraceable("there is no C++ compiler")
+        leaves, columns = self.stacks[0].leaves(), pytree.tree_leaves(self.table.columns)
+        arguments = [*leaves, *columns, self.example.rows[0], *self.example.given.tensors()]
+        places = range(len(leaves), len(leaves) + len(columns))
+        compiled = compile_kernel(kernel, arguments, places, self.threads)
+        return self._checked(VectorisedEngine(compiled, self.stacks, self.table))
+
+    def _checked(self, engine: Engine) -> Engine:
+        first = [leaf[0] for leaf in self.stacks[0].leaves()]
+        try:
+            assign(first, self.trial.before)
+            with torch.inference_mode():
+                engine.local_steps([self.example], self.draws, round=1)
+            if not self.trial.accepts(first):
+                raise Untraceable("its fast form gives another result than the plain one")
+        finally:
+            for stack in self.stacks:
+                stack.reset()
+        return engine
+
+    def _everywhere(self, attempt: Callable[[], Any]) -> Any:
+        """The attempt's result if it succeeds on all ranks."""
+        with self.world.sharing_errors(), warnings.catch_warnings(action="ignore"):
+            try:
+                result = attempt()
+            except Untraceable:
+                raise
+            except Exception as error:  # The plain step has run, so the fast path is at fault.
+                raise_if_out_of_memory(error)
+                cause = str(error).partition("\n")[0][:120]
+                raise Untraceable(f"torch could not transform it ({cause})") from error
+        return result
+
+
+def _because(obstacle: Untraceable, engine: Engine) -> Engine:
+    engine.reason = str(obstacle)
+    return engine
+
+
+def _computes(node: torch.fx.Node) -> bool:
+    is_view = getattr(node.target, "is_view", node.target is operator.getitem)
+    return node.op == "call_function" and "val" in node.meta and not is_view
+
+
+def _is_large(graph: GraphModule, step: LocalStep) -> bool:
+    """Stacked convolutions become grouped ones, which are slower on a CPU than a loop."""
+    convolves = any("convolution" in str(node.target) for node in graph.graph.nodes)
+    return convolves or step.functional.trained.size > LARGE_MODEL

@@ -1,0 +1,131 @@
+"""The vectorised engine, which steps a whole stack with each operation, and its CUDA graph."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from distsgda import _torch
+from distsgda._torch import pytree
+from distsgda.data.rows import Rows, take
+from distsgda.engine.draws import Draw, Draws
+from distsgda.engine.loop import Engine
+from distsgda.engine.stack import Stack
+from distsgda.engine.step import REPLICA_AXES, StepInputs
+from distsgda.engine.tracing import as_function, aten, tidied, trace
+from distsgda.errors import raise_if_out_of_memory
+
+Kernel = Callable[[list[Tensor]], object]
+"""Takes a list of a stack's leaves, the table's columns, the rows drawn and what else is given."""
+
+
+class VectorisedEngine(Engine):
+    """Runs a kernel for a whole stack: a traced graph as it is, or its compiled form."""
+
+    def __init__(self, kernel: Kernel | GraphModule, stacks: Sequence[Stack], table: Rows) -> None:
+        self.kernel, self.name = (
+            kernel,
+            "vectorised" if isinstance(kernel, GraphModule) else "compiled",
+        )
+        if isinstance(kernel, GraphModule):
+            forward = as_function(kernel)
+            self.kernel = lambda arguments: forward(*arguments)
+        self.operands = [(*stack.leaves(), *pytree.tree_leaves(table.columns)) for stack in stacks]
+
+    def local_steps(self, steps: Iterable[Draw], draws: Draws, round: int) -> None:
+        kernel = self.kernel
+        # The sides take turns, so that the second finds the batch in the cache.
+        for rows, given in steps:
+            shared = given.tensors()
+            for operands, side_rows in zip(self.operands, rows, strict=True):
+                kernel([*operands, side_rows, *shared])
+
+
+def vectorise(step: GraphModule, stack: Stack, table: Rows, example: Draw) -> GraphModule:
+    """Turn the graph of one replica's step into a kernel for a stack."""
+
+    def one(leaves: list[Tensor], batch: Any, given: StepInputs) -> list[Tensor]:
+        return step(*leaves, *pytree.tree_leaves(batch), *given.tensors())
+
+    def whole(
+        each: Any, leaves: list[Tensor], columns: Any, rows: Tensor, given: StepInputs
+    ) -> tuple[()]:
+        values = torch.vmap(each, (0, 0, REPLICA_AXES))(leaves, take(columns, rows), given)
+        changes = [
+            (leaf, value.clone() if source in inputs else value)
+            for leaf, value, source, old in zip(leaves, values, outputs, inputs, strict=False)
+            if source is not old
+        ]
+        for leaf, value in changes:
+            leaf.copy_(value)
+        return ()
+
+    inputs = step.graph.find_nodes(op="placeholder")
+    outputs: Sequence[object] = step.graph.output_node().args[0]  # type: ignore[assignment]
+    # Tracing runs the step, so it gets stand-ins with the strides of the real leaves.
+    leaves = [
+        leaf.new_empty_strided(leaf.shape, leaf.stride()).copy_(leaf) for leaf in stack.leaves()
+    ]
+    arguments = leaves, table.columns, example.rows[0], example.given
+    decompositions = {aten.bmm.default: _thin_bmm}
+    try:
+        kernel = trace(partial(whole, one), *arguments, decomposition_table=decompositions)
+    except RuntimeError as error:
+        raise_if_out_of_memory(error)
+        # vmap cannot add each replica's term to one tensor, as in `total += term`.
+        pure = torch.func.functionalize(one)
+        kernel = trace(partial(whole, pure), *arguments, decomposition_table=decompositions)
+    return _pruned(kernel)
+
+
+def _thin_bmm(left: Tensor, right: Tensor) -> Tensor:
+    """A batched dot or outer product as elementwise work, which is quicker and which fuses."""
+    rows, inner, columns = *left.shape[1:], right.shape[2]
+    if inner == 1:
+        return left * right
+    if columns == 1:
+        return (left * right.mT).sum(-1, keepdim=True)
+    if rows == 1:
+        return (left.mT * right).sum(-2, keepdim=True)
+    return NotImplemented
+
+
+def _pruned(graph: GraphModule) -> GraphModule:
+    """Drop the reshapes to the same shape that vmap leaves behind: each costs a call."""
+    reshapes = (aten.view.default, _torch.UNSAFE_VIEW, aten.expand.default)
+    for node in graph.graph.nodes:
+        if node.target in reshapes and node.meta["val"].shape == node.args[0].meta["val"].shape:
+            node.replace_all_uses_with(node.args[0])
+    return tidied(graph)
+
+
+class CudaGraphEngine(Engine):
+    """Replays a round's steps as one CUDA graph, whose draws lie in tensors that are refilled."""
+
+    name = "vectorised"
+
+    def __init__(
+        self, engine: VectorisedEngine, stacks: Sequence[Stack], example: list[Draw], draws: Draws
+    ) -> None:
+        fixed = pytree.tree_map(torch.clone, example)
+        self.inputs = pytree.tree_leaves(fixed)
+        self.engine = engine
+        # Libraries allocate on their first call, which may not happen during capture.
+        warm_up = torch.cuda.Stream()
+        warm_up.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(warm_up):
+            engine.local_steps(fixed, draws, round=1)
+        torch.cuda.current_stream().wait_stream(warm_up)
+        self.graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self.graph):
+            engine.local_steps(fixed, draws, round=1)
+        for stack in stacks:
+            stack.reset()
+
+    def local_steps(self, steps: Iterable[Draw], draws: Draws, round: int) -> None:
+        for fixed, drawn in zip(self.inputs, pytree.tree_leaves(list(steps)), strict=True):
+            fixed.copy_(drawn)
+        self.graph.replay()

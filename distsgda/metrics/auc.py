@@ -1,0 +1,163 @@
+"""Score every row with every replicate's model, and take each one's AUC."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from distsgda.data.rows import Batch, Rows, blocks
+from distsgda.data.shards import Indices, Sample
+from distsgda.distributed.shadow_group import ProcessGroups
+from distsgda.errors import raise_if_out_of_memory
+from distsgda.metrics.intervals import GROUPS
+from distsgda.problems.functional import FunctionalProblem
+
+SCORES_AT_ONCE = 2**22
+ROWS_AT_ONCE = {True: 2**13, False: 2**9}
+"""For a small model, which is stacked, and for a large one."""
+
+
+class Ranking:
+    """Takes the AUC of a problem's scores."""
+
+    def __init__(
+        self,
+        functional: FunctionalProblem,
+        groups: ProcessGroups,
+        private: bool,
+        stacked: bool,
+        trial: Batch,
+    ) -> None:
+        self.functional, self.groups, self.private = functional, groups, private
+        self.area = binned_area if private else pooled_area
+        self._score(functional.start_model(), trial)
+        self.stacked = stacked
+        try:
+            self._score_all(functional.start_model()[None], trial)
+        except RuntimeError as error:  # The loss runs under vmap, but the scores need not.
+            raise_if_out_of_memory(error)
+            self.stacked = False
+
+    def areas(self, models: Tensor, sample: Sample, seeds: int) -> NDArray[np.float64]:
+        """One for each row of `models`. They are right on rank 0."""
+        scored = self._by_replicate(models, sample, seeds)
+        return np.array([self.area(self.groups, scores, labels) for scores, labels, _ in scored])
+
+    def contributions(
+        self, models: Tensor, sample: Sample, seeds: int, row_groups: Indices
+    ) -> NDArray[np.float64]:
+        """[replicates, groups]: what each group of the table's rows adds to each area."""
+        of_rows = torch.from_numpy(row_groups).to(models.device)
+        return np.array(
+            [
+                area_contributions(self.groups, scores, labels, of_rows[own], self.private)
+                for scores, labels, own in self._by_replicate(models, sample, seeds)
+            ]
+        )
+
+    def _by_replicate(
+        self, models: Tensor, sample: Sample, seeds: int
+    ) -> Iterator[tuple[Tensor, Tensor, Any]]:
+        """Each model's scores on its own rows, which are positive, and their index in the table."""
+        replicate = 0
+        for group in models.split(max(1, SCORES_AT_ONCE // (sample.table.count or 1))):
+            scores, positive = self._over_table(group, sample.table)
+            for row in scores:
+                rows = sample.rows[replicate // seeds % len(sample.rows)]
+                own = slice(None) if len(rows) == sample.table.count else rows
+                yield row[own], positive[own], own
+                replicate += 1
+
+    def _over_table(self, models: Tensor, table: Rows) -> tuple[Tensor, Tensor]:
+        """Each model's score for every row, and which rows are positive."""
+        found, labels = [models.new_empty(len(models), 0)], [models.new_empty(0)]
+        for batch in blocks(table, ROWS_AT_ONCE[self.stacked]):
+            scores, positive = self._score_all(models, batch)
+            found.append(scores.detach().flatten(1))
+            labels.append(positive[0].flatten().to(models.dtype))
+        return torch.cat(found, 1), torch.cat(labels) > 0
+
+    def _score_all(self, models: Tensor, batch: Batch) -> Any:
+        if self.stacked:
+            return torch.vmap(self._score, (0, None))(models, batch)
+        each = (self._score(model, batch) for model in models)
+        return [torch.stack(parts) for parts in zip(*each, strict=True)]
+
+    def _score(self, model: Tensor, batch: Batch) -> Any:
+        scores = self.functional.problem.scores
+        assert scores is not None
+        return self.functional.call(lambda x, _: scores(x, batch), *self.functional.unpack(model))
+
+
+BINS = 2**14
+
+
+def area(positives: NDArray[np.floating], negatives: NDArray[np.floating]) -> float:
+    """The chance that a positive outscores a negative; a tie counts half.
+
+    One plain sort is some fifty times quicker than scikit-learn's `roc_auc_score`.
+    """
+    if not len(positives) or not len(negatives):
+        return np.nan
+    negatives, positives = np.sort(negatives), np.sort(positives)
+    beaten = sum(negatives.searchsorted(positives, side).sum() for side in ("left", "right"))
+    return float(beaten / (2 * len(positives) * len(negatives)))
+
+
+def pooled_area(groups: ProcessGroups, scores: Tensor, positive: Tensor) -> float:
+    """Exact, on rank 0, which is sent every row's score."""
+    flags = positive.cpu().numpy()
+    classes = (
+        torch.from_numpy(scores.cpu().numpy()[mask]).to(scores.device) for mask in (flags, ~flags)
+    )
+    return area(
+        *(groups.side.join_on_first(groups.measuring, part).cpu().numpy() for part in classes)
+    )
+
+
+def binned_area(groups: ProcessGroups, scores: Tensor, positive: Tensor) -> float:
+    """From histograms alone, for rows that may not leave their process. A bin is a tie."""
+    bins = _bins(groups, scores)
+    counts = torch.stack([bins[mask].bincount(minlength=BINS) for mask in (positive, ~positive)])
+    positives, negatives = groups.total(counts).double()
+    beaten = positives @ (negatives.cumsum(0) - negatives / 2)
+    return float(beaten / (positives.sum() * negatives.sum()))
+
+
+def area_contributions(
+    groups: ProcessGroups, scores: Tensor, positive: Tensor, row_groups: Tensor, private: bool
+) -> NDArray[np.float64]:
+    """What each group of rows adds to the area, from DeLong's placement values. On rank 0."""
+
+    def total(sums: NDArray[np.generic]) -> NDArray[np.float64]:
+        own = torch.from_numpy(sums).double()
+        return (groups.total(own) if private else own).numpy()
+
+    cells = 2 * row_groups + positive
+    if private:
+        ranks, count = _bins(groups, scores).cpu().numpy(), BINS
+    else:
+        scores, cells = (groups.side.join_on_first(groups.measuring, t) for t in (scores, cells))
+        levels, ranks = np.unique(scores.cpu().numpy(), return_inverse=True)
+        count = len(levels)
+    own = cells.cpu().numpy()
+    places = ranks + count * (own & 1)
+    counts = total(np.bincount(places, minlength=2 * count)).reshape(2, count)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        sizes = counts.sum(1, keepdims=True)
+        below = (counts.cumsum(1) - counts / 2) / sizes
+        area = counts[1] @ below[0] / sizes[1]
+        shares = (np.stack([1 - below[1], below[0]]) - area) / sizes
+    return total(np.bincount(own >> 1, shares.ravel()[places], GROUPS))
+
+
+def _bins(groups: ProcessGroups, scores: Tensor) -> Tensor:
+    ends = scores.new_zeros(groups.side.size, 2)
+    if len(scores):
+        ends[groups.side.place] = torch.stack(scores.aminmax())
+    ends = groups.total(ends)
+    low, high = min(float(ends.min()), 0.0), max(float(ends.max()), 0.0)
+    return ((scores - low) * (BINS / ((high - low) or 1))).long().clamp(0, BINS - 1)

@@ -1,0 +1,151 @@
+"""The risks and weak stability of a run, by the inner solver: `risks=estimate`."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distsgda.data.shards import Indices, Shards
+from distsgda.metrics.extreme import common_noise, companions, some_places
+from distsgda.metrics.objectives import ObjectiveMeter
+from distsgda.metrics.risks import (
+    KINDS,
+    Risks,
+    halves,
+    replicate_pools,
+    risk_names,
+    risks,
+    weak_names,
+    weak_stability,
+)
+from distsgda.metrics.solver import SIGNS, SolvedObjective, Solver, Term
+from distsgda.problems.exact import Floats
+
+ESTIMATE = "estimate/"
+_WHERE = {"train": "empirical", "test": "population"}
+
+
+class EstimatedRisks:
+    """All the processes of the S side call it in step."""
+
+    def __init__(self, evaluation: ObjectiveMeter, shards: Shards) -> None:
+        config, groups = evaluation.config, evaluation.groups
+        self.functional, self.replicates = evaluation.functional, config.replicates
+        self.pools = replicate_pools(config.replicates)
+        solver = Solver(self.functional, groups.total, config.solver.steps, config.seed)
+        self.objectives = {
+            _WHERE[part]: SolvedObjective(
+                solver,
+                [partial(evaluation.arguments, part, index) for index in range(len(sample.rows))],
+                self.pools,
+            )
+            for part, sample in evaluation.samples.items()
+        }
+        self.weak_search = WeakSearch(solver, shards, groups.layout.workers)
+        has_test = shards.test is not None
+        names = risk_names(has_test) + [f"residual/{kind}" for kind in KINDS]
+        self.names = [ESTIMATE + name for name in names]
+        across = weak_names(has_test, self.replicates, groups.layout.paired)
+        self.across = [ESTIMATE + name for name in across]
+
+    def at(self, sides: list[Tensor]) -> Risks:
+        """From [replicates, columns] on S and, if there is a shadow, on S′."""
+        models, *twins = (side.unflatten(0, (self.replicates.datasets, -1)) for side in sides)
+        with self.functional.evaluating(), np.errstate(all="ignore"):
+            solved = {where: objective(models) for where, objective in self.objectives.items()}
+            figures = risks({where: found for where, (found, _) in solved.items()}, self.pools)
+            *own, pooled = np.max([residuals for _, residuals in solved.values()], 0)
+            figures.each.update(
+                {f"residual/{kind}": r.ravel() for kind, r in zip(KINDS, own, strict=True)}
+            )
+            if len(self.pools):
+                figures.across["residual/weak_pd"] = float(pooled.max()), np.nan, np.nan
+            if twins and self.replicates.seeds > 1:
+                differences, residual = self.weak_search(models, twins[0])
+                figures.add(weak_stability(differences))
+                figures.across["residual/weak"] = residual, np.nan, np.nan
+        return Risks().add(figures, ESTIMATE)
+
+
+# Weak stability by the inner solver, for any problem.
+#
+# The supremum over one test sample a worker runs over some rows of its shard, among them the two
+# in which S and S′ differ. The search alternates between those rows and the responses x′ and y′.
+# For a loss that needs a batch, the test sample is that row together with its `companions`.
+
+_ROWS, _PASSES = 7, 2
+
+
+@dataclass(frozen=True)
+class WeakSearch:
+    solver: Solver
+    shards: Shards
+    workers: int
+
+    def __call__(self, models: Tensor, twins: Tensor) -> tuple[Floats, float]:
+        """From [datasets, seeds, columns]: loss differences for each pool, and the residual."""
+        shards, pools = self.shards, halves(models.shape[1])
+        candidates = np.dstack([shards.replacement, some_places(shards, _ROWS)[1]])
+        others = companions(shards, self.solver.functional, self.solver.seed)[:, :, None]
+        # As [workers, datasets, candidates, rows of one test sample].
+        candidates = np.concatenate([candidates[..., None], others.repeat(1 + _ROWS, 2)], -1)
+        differences, residuals = np.empty((len(pools), *models.shape[:2])), []
+        for index, dataset in np.ndindex(len(pools), len(models)):
+            pairs = list(zip(models[dataset], twins[dataset], strict=True))
+            found = self._worst(pairs, pools[index], candidates[:, dataset])
+            differences[index, dataset] = found[0]
+            residuals.append(found[1])
+        return differences, max(residuals)
+
+    def _worst(
+        self, pairs: Sequence[tuple[Tensor, Tensor]], pool: Floats, candidates: Indices
+    ) -> tuple[Floats, float]:
+        solver = self.solver
+        members = [(*pair, weight) for pair, weight in zip(pairs, pool, strict=True) if weight]
+        rows = candidates[:, 0]
+        for remaining in reversed(range(_PASSES)):
+            terms = [term for member in members for term in self._terms(rows, *member)]
+            responses = {player: solver.respond(terms, player) for player in SIGNS}
+            points = {player: response.point for player, response in responses.items()}
+            if limits := [abs(r.value) for r in responses.values() if not math.isfinite(r.value)]:
+                return np.full(len(pairs), np.fmax.reduce(limits)), 0.0
+            if remaining:
+                scores = [[self._score(row, members, points) for row in own] for own in candidates]
+                rows = candidates[np.arange(len(rows)), np.argmax(scores, 1)]
+        differences = [
+            sum(SIGNS[p] * solver.value(self._terms(rows, *pair, 1.0), p, points[p]) for p in SIGNS)
+            for pair in pairs
+        ]
+        return np.array(differences), max(response.residual for response in responses.values())
+
+    def _arguments(self, rows: Indices) -> tuple[Any, ...]:
+        noise = common_noise(self.solver.functional, self.solver.seed, len(rows))
+        return self.shards.table.take(torch.tensor(rows)), *noise
+
+    def _terms(self, rows: Indices, model: Tensor, twin: Tensor, weight: float) -> list[Term]:
+        def batches() -> Iterator[tuple[tuple[Any, ...], float]]:
+            # Single rows share one batch. A loss that needs a batch gets one for each worker.
+            for batch in rows.T if rows.shape[1] == 1 else rows:
+                yield self._arguments(batch), len(batch) / rows.shape[1] / self.workers
+
+        return [Term(model, batches, float(weight)), Term(twin, batches, -float(weight))]
+
+    def _score(
+        self,
+        row: Indices,
+        members: Sequence[tuple[Tensor, Tensor, float]],
+        points: dict[str, Tensor],
+    ) -> float:
+        """The pool's loss difference on one of this process's test samples."""
+        solver, arguments = self.solver, self._arguments(row)
+
+        def gap(model: Tensor) -> Tensor:
+            moved = {p: solver.moved(model, solver.columns[p], points[p]) for p in SIGNS}
+            return solver.loss(moved["y"], arguments) - solver.loss(moved["x"], arguments)
+
+        return sum(weight * (gap(model) - gap(twin)).item() for model, twin, weight in members)

@@ -1,0 +1,267 @@
+"""From the arguments of `train` to a run's problem, rule, data and graph, checked and built."""
+
+import json
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from distsgda import algorithms, data, randomness, topology
+from distsgda.algorithms import Algorithm
+from distsgda.algorithms.hooks import EndRound, RoundHook, RunningAverage, Tracking
+from distsgda.config import Config, from_keywords
+from distsgda.config.building import Builder, builder_for
+from distsgda.config.schema import FROM_PYTHON
+from distsgda.config.values import is_plain
+from distsgda.data import Shards, Supplied
+from distsgda.distributed.compression import ErrorFeedback, TopK, codec_for
+from distsgda.distributed.layout import Layout, choose_layout
+from distsgda.distributed.world import WorldGroup
+from distsgda.engine.draws import Draws
+from distsgda.engine.probe import Probe, take_probe
+from distsgda.engine.step import LocalStep
+from distsgda.engine.trial import Trial
+from distsgda.errors import InputError
+from distsgda.metrics.bounds import Coverage, coverage_of
+from distsgda.problems import catalogue
+from distsgda.problems.fingerprint import fingerprint
+from distsgda.problems.functional import FunctionalProblem
+from distsgda.problems.problem import Problem
+from distsgda.runs.checkpoints import stored_run
+from distsgda.runs.folder import RunFolder
+from distsgda.runs.identity import INCIDENTAL, settings_of
+from distsgda.seeding import run_generators, seed_globals
+from distsgda.training.plan import CostModel
+
+SUPPLIED = ("test_data", "shards", "neighbours")
+NETWORK_SIZE = 20_000
+"""Models with more entries keep no running average unless it is asked for."""
+
+
+@dataclass(frozen=True)
+class TrainingArguments:
+    """What a user asks for: settings, and the objects that cannot be written as settings."""
+
+    config: Config
+    problem: Problem | Callable[..., Problem] | None = None
+    algorithm: Algorithm | None = None
+    supplied: Supplied = field(default_factory=Supplied)
+
+    @classmethod
+    def from_keywords(cls, keywords: Mapping[str, Any]) -> "TrainingArguments":
+        """Sort the arguments of `distsgda.train` into objects and settings."""
+        settings = dict(keywords)
+        objects = {key: settings.pop(key, None) for key in SUPPLIED}
+        if not is_setting(settings.get("data")):
+            objects["data"] = settings.pop("data")
+        code = {}
+        for group, kinds in (("problem", Problem | Callable), ("algorithm", Algorithm)):
+            if not is_setting(settings.get(group)):
+                given = code[group] = settings[group]
+                if not isinstance(given, kinds):
+                    raise InputError(
+                        f"{group} must be a name or an instance of distsgda.{group.title()}, "
+                        f"not {type(given).__name__}."
+                    )
+                settings[group] = {"name": "custom", "_target_": None}
+        config, supplied = from_keywords(settings), Supplied(**objects)
+        problem = code.get("problem")
+        names_data = keywords.get("data") is not None or "data.name" in keywords
+        if supplied.data is not None or supplied.shards is not None:
+            config.data.name = FROM_PYTHON
+        elif isinstance(problem, Problem) and not (problem.draw or names_data):
+            raise InputError('Your problem needs data: pass data=(rows, labels) or data="digits".')
+        return cls(config, supplied=supplied, **code)
+
+    @property
+    def has_user_code(self) -> bool:
+        return "_target_" in f"{self.config.problem}{self.config.algorithm}"
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What one process trains. `build_trainer` hands each part of the trainer its piece of it."""
+
+    config: Config
+    """With `workers`, `lr` and `average` resolved."""
+    lr_source: str
+    """Where `lr` came from: `given`, `data` or `folder`."""
+    layout: Layout
+    network: topology.Network
+    step: LocalStep
+    shards: Shards
+    source: data.SourceNotes
+    costs: CostModel
+    identity: dict[str, Any]
+    """The data, the code and the settings that define the experiment."""
+
+    def draws(self, replicates: range) -> Draws:
+        """The random draws of these replicates, on this process's workers."""
+        return Draws(self.config, self.step, self.shards, self.layout, replicates)
+
+    def try_out(self) -> tuple[Trial, Probe]:
+        """Take a few plain steps, which refuse code that cannot be used, and then the probe."""
+        self.costs.replicates_that_fit()
+        draws = self.draws(range(1))
+        trial = Trial(self.config, self.step, self.shards.table, draws)
+        return trial, take_probe(self.config, self.step, self.shards, self.network, draws)
+
+    def coverage(self, smallest_shard: int | None = None) -> Coverage:
+        """Which bounds cover the run. The smallest shard is by default this process's."""
+        samples = smallest_shard or int(self.shards.sizes.min())
+        parts = self.config, self.step.functional, self.step.rule, self.network
+        return coverage_of(*parts, samples, self.source.fresh_samples)
+
+
+def is_setting(value: Any) -> bool:
+    """A dict of tensors is data, and a dict of names and numbers is a section of the settings."""
+    if isinstance(value, Mapping):
+        is_named = any(isinstance(value.get(key), str) for key in ("name", "_target_"))
+        lists = list | Mapping | np.ndarray if is_named else list | Mapping
+        return all(isinstance(entry, lists) or is_plain(entry) for entry in value.values())
+    return value is None or isinstance(value, str)
+
+
+def set_up(arguments: TrainingArguments, world: WorldGroup) -> Setup:
+    """Build the rule, the problem, the shards of S and S′ and the graph. Bad input stops here."""
+    given = arguments.config
+    config, normalize = _with_stored_settings(given, world)
+    lr_source = "given" if given.lr is not None else "data" if config.lr is None else "folder"
+    device = _device(config)
+    workers = (
+        config.workers
+        or data.count_workers(config, arguments.supplied)
+        or topology.count_workers(config.topology)
+    )
+    on_cpu = device.type == "cpu"
+    layout = choose_layout(workers, config.shadow, on_cpu, world.hosts, world.rank, world.launched)
+    config = replace(config, workers=layout.workers)
+    network = topology.build(config.topology, layout.workers, config.participation, config.seed)
+    # Users' builders initialise their modules from the global generators.
+    seed_globals(int(randomness.keys(config.seed, randomness.Stream.START)[0]))
+    with run_generators():
+        rule = (
+            arguments.algorithm or builder_for("algorithm", config.algorithm, algorithms.BUILT_IN)()
+        )
+        _check_switches(config, network, rule)
+        reading = replace(config, data=replace(config.data, normalize=normalize))
+        problem, source = _problem_and_data(arguments, reading, layout, world)
+    functional = FunctionalProblem(problem, getattr(torch, config.dtype), device)
+    world.broadcast([functional.start, functional.start_buffers, *functional.frozen.values()])
+    if config.lr is None:
+        config.lr = catalogue.default_lr(config, source.facts)
+    if config.average is None:
+        config.average = functional.trained.size <= NETWORK_SIZE and isinstance(problem.x, dict)
+    shards = data.make_shards(source, config, layout.held).to(device)
+    step = LocalStep(functional, rule, _hooks(config, rule))
+
+    identity = {key: value for key, value in settings_of(config).items() if key not in INCIDENTAL}
+    identity |= {"data": source.fingerprint, "paired": layout.paired}
+    if config.topology.path:
+        identity["graph"] = fingerprint(network.matrix(1))
+    if arguments.has_user_code:
+        start = [functional.start, functional.start_buffers, functional.frozen]
+        identity |= {"start": fingerprint(start), "code": fingerprint([problem, rule], False)}
+    costs = CostModel(config, layout, step, shards, len(world.local_ranks))
+    identity = json.loads(json.dumps(identity))
+    return Setup(config, lr_source, layout, network, step, shards, source.notes, costs, identity)
+
+
+def _hooks(config: Config, rule: Algorithm) -> list[RoundHook]:
+    """The run's round hooks, in the order in which they act."""
+    codec, hooks = codec_for(config.compression), list[RoundHook]()
+    if isinstance(codec, TopK):
+        hooks.append(ErrorFeedback(codec, config.compression.step))
+    hooks += rule.hooks()
+    if not all(isinstance(hook, RoundHook) for hook in hooks):
+        raise InputError("The algorithm's hooks must return instances of distsgda.RoundHook.")
+    if codec and any(not (h.sends_models or isinstance(h, ErrorFeedback)) for h in hooks):
+        raise InputError("A round hook that mixes the models itself cannot go with compression.")
+    if type(rule).end_round is not Algorithm.end_round:
+        hooks.append(EndRound(rule))
+    if config.average:
+        hooks.append(RunningAverage(config.local_steps))
+    if config.correction == "tracking":
+        hooks.append(Tracking(from_distance=rule.moves_by_field))
+    return hooks
+
+
+def _with_stored_settings(config: Config, world: WorldGroup) -> tuple[Config, str | None]:
+    """Unset settings taken from the run in `out`, and the `data.normalize` to read the data with.
+
+    What a run chooses for an unset setting may change between releases, and a stored run must not.
+    """
+    own = stored_run(RunFolder(Path(config.out).expanduser())) if config.out else None
+    chosen = own and [own["identity"], own.get("preprocessing", {}).get("normalize")]
+    found = next(filter(None, world.gather(chosen)), None)
+    if found is None:
+        return config, config.data.normalize
+    identity, normalize = found
+    unset = [key for key in ("workers", "lr", "average") if getattr(config, key) is None]
+    config = replace(config, **{key: identity.get(key) for key in unset})
+    given = config.data.normalize or identity.get("data.normalize")
+    return replace(config, data=replace(config.data, normalize=given)), given or normalize
+
+
+def _problem_and_data(
+    arguments: TrainingArguments, config: Config, layout: Layout, world: WorldGroup
+) -> tuple[Problem, data.Source]:
+    """A problem is built from facts about the data, unless it makes the data itself."""
+    given = arguments.problem
+    if isinstance(given, Problem):
+        build = Builder(lambda: given)
+    else:
+        build = (
+            Builder(given) if given else builder_for("problem", config.problem, catalogue.BUILT_IN)
+        )
+
+    def built(**facts: object) -> Problem:
+        problem = build(workers=layout.workers, **facts)
+        if not isinstance(problem, Problem):
+            raise InputError(
+                f"The problem's builder returned {type(problem).__name__}, not a distsgda.Problem."
+            )
+        return problem
+
+    early = None if build.wants("data") else built()
+    supplied = replace(arguments.supplied, draw=early.draw if early else None)
+    source = data.load(config, supplied, layout.held, world.gather)
+    return early or built(data=source.facts), source
+
+
+def _check_switches(config: Config, network: topology.Network, rule: object) -> None:
+    if not isinstance(rule, algorithms.Algorithm):
+        raise InputError(f"The algorithm is a {type(rule).__name__}, not a distsgda.Algorithm.")
+    tracking, topk = config.correction == "tracking", config.compression.name == "topk"
+    if tracking and not rule.allows_tracking:
+        raise InputError(
+            f"correction=tracking cannot go with algorithm={config.algorithm['name']}: it needs "
+            "steps in proportion to the gradient, which this rule rescales. Drop one."
+        )
+    if topk and not network.is_static:
+        raise InputError(
+            "compression=topk needs the same neighbours in every round, who follow each other's "
+            "public copies: use a fixed topology with participation=1, or compression=bfloat16."
+        )
+    if topk and tracking:
+        raise InputError(
+            "compression=topk cannot go with correction=tracking, which needs this round's "
+            "directions and not a delayed copy of them: use compression=bfloat16."
+        )
+
+
+def _device(config: Config) -> torch.device:
+    device = torch.device(config.device)
+    if device.type == "cpu":
+        return device
+    count = torch.cuda.device_count()
+    if (device.index or 0) >= count:
+        raise InputError(f"device={config.device}, but torch sees {count} GPUs: use device=cpu.")
+    if device.index is None:
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % count)
+    torch.cuda.set_device(device)
+    return device
