@@ -66,7 +66,7 @@ def check_algorithm(algorithm: Rule, by_hand: ByHand | None = None, **settings: 
 
 
 def check_first_step(algorithm: Rule, by_hand: ByHand) -> None:
-    """`by_hand(z, field, lr)` gives z after one step. z and lr are arrays: x's entry, then y's."""
+    """The first step is `by_hand(z, field, lr)`. z and lr are arrays: x's entry, then y's."""
     start, lr = np.array([1.0, -2.0]), np.array([0.25, 0.125])
 
     def loss(x: dict[str, Tensor], y: dict[str, Tensor], batch: Tensor) -> Tensor:
@@ -134,7 +134,7 @@ def check_tracking(algorithm: Rule, **settings: Any) -> None:
 
 
 def check_ranks(algorithm: Rule, **settings: Any) -> None:
-    """Call it on every rank."""
+    """Under torchrun, all ranks together agree with a single process. Call it on every rank."""
     with _runs(algorithm, {"engine": "loop"} | settings) as run:
         spread = run(alone=False)
         if os.environ["RANK"] == "0":
@@ -148,8 +148,8 @@ def _runs(algorithm: Rule, common: dict[str, Any]) -> Iterator[Callable[..., Res
 
         def run(alone: bool = True, **settings: Any) -> Result:
             fresh = {"algorithm": algorithm, "out": Path(tempfile.mkdtemp(dir=folder))}
-            job = TrainingArguments.from_keywords(_DEFAULTS | fresh | common | settings)
-            result = run_training(job, progress=False, alone=alone)
+            arguments = TrainingArguments.from_keywords(_DEFAULTS | fresh | common | settings)
+            result = run_training(arguments, progress=False, alone=alone)
             assert result is not None
             return result
 

@@ -49,6 +49,12 @@ def test_own_rule_meets_the_contract(example):
     assert example("own_rule.py")["result"].summary["metrics"]["stability/argument"] > 0
 
 
+def test_own_method_takes_longer_steps_than_plain_averaging(example):
+    method = example("own_method.py")["FSGDA"]
+    plain, doubled = (distsgda.train(algorithm=method(size), rounds=1) for size in (1.0, 2.0))
+    torch.testing.assert_close(doubled.x["w"], 2 * plain.x["w"])
+
+
 def train_from_own_config():
     from distsgda.cli import main
 

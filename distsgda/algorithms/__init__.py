@@ -1,4 +1,4 @@
-"""Update rules."""
+"""Update rules, which take one local step, and round hooks, which act between the steps."""
 
 from collections.abc import Callable
 

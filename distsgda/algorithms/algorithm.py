@@ -10,7 +10,13 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Point:
-    """One worker's tensors, by player and name. Arithmetic acts on each tensor."""
+    """A pair z = (x, y): one worker's tensors by name. Arithmetic acts on each tensor.
+
+    Example:
+        >>> z = Point({"w": torch.ones(2)}, {})
+        >>> (2 * z - z.map(torch.sign)).x["w"]
+        tensor([1., 1.])
+    """
 
     x: dict[str, Tensor]
     y: dict[str, Tensor]
@@ -85,6 +91,12 @@ class Algorithm:
     """An update rule, written for one worker. The engine runs it on all of them at once.
 
     The methods return new values, and change neither their arguments nor `self`.
+
+    Example:
+        >>> class Sign(Algorithm):
+        ...     def step(self, z, state, step):
+        ...         return step.move(z, step.field(z).map(torch.sign)), state
+        >>> result = distsgda.train("quadratic", algorithm=Sign(), rounds=2, progress=False)
     """
 
     mixed: ClassVar[tuple[str, ...]] = ()
@@ -106,6 +118,7 @@ class Algorithm:
         return {}
 
     def step(self, z: Point, state: State, step: Step) -> tuple[Point, State]:
+        """Take one local step from z, and return the new z and the new state."""
         raise NotImplementedError
 
     def end_round(self, z: Point, state: State, round: int) -> tuple[Point, State]:

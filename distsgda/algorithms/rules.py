@@ -1,4 +1,4 @@
-"""Rules that differ in where they evaluate the field H = (∇ₓf, −∇ᵧf)."""
+"""The built-in update rules. H = (∇ₓf, −∇ᵧf) is the field, and each worker keeps its own state."""
 
 import math
 from dataclasses import dataclass

@@ -1,1 +1,1 @@
-"""Apply W, and move tensors between ranks. The only importer of `torch.distributed`."""
+"""Process groups, and the communicators that apply W. The only user of `torch.distributed`."""

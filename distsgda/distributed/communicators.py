@@ -60,7 +60,7 @@ class Communicator:
 
 
 class AllReduceCommunicator(Communicator):
-    """The complete graph, of Local-SGDA: sum in each process, then over the processes."""
+    """Averages by all-reduce, for the complete graph of Local-SGDA."""
 
     makes_equal = True
 
@@ -80,7 +80,7 @@ class AllReduceCommunicator(Communicator):
 
 
 class GossipCommunicator(Communicator):
-    """Any graph, of Local-DSGDA: send/recv along the edges that leave this process."""
+    """Applies any W by send/recv with the graph's neighbours, for Local-DSGDA, as on a ring."""
 
     def __init__(
         self,
@@ -209,7 +209,7 @@ def communicator_for(
 
 
 class WorkerMap:
-    """Maps [replicates, columns of the matrix, width] to [replicates, its rows, width]."""
+    """A matrix that acts on the worker axis of [replicates, workers, columns]."""
 
     def __init__(self, matrix: "csr_array", like: Tensor) -> None:
         rows, columns = matrix.shape

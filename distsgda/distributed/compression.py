@@ -12,7 +12,7 @@ from distsgda.config.schema import CompressionConfig
 
 
 class Codec(Protocol):
-    """Rows are tensors of the shape [..., width]. Encoding decoded rows loses nothing more."""
+    """A way to encode rows, [..., width], as bytes. Encoding decoded rows loses nothing more."""
 
     def row_bytes(self, width: int, dtype: torch.dtype) -> int: ...
 

@@ -13,7 +13,7 @@ DEFAULT_WORKERS = 8
 
 @dataclass(frozen=True)
 class Layout:
-    """Each side's workers are cut into `parts` contiguous runs, one for each of its processes.
+    """The assignment of workers to processes: each side's are cut into `parts` contiguous runs.
 
     With `shadow="group"`, even ranks train S and odd ranks S′, so that twins share a host.
     """
@@ -71,7 +71,7 @@ class Layout:
 def choose_layout(
     workers: int | None, shadow: str, on_cpu: bool, hosts: Sequence[int], rank: int, launched: bool
 ) -> Layout:
-    """`hosts` gives each rank's host, and `launched` says whether torchrun started them."""
+    """The layout for ranks on these `hosts`. `launched` says whether torchrun started them."""
     processes = len(hosts)
     even = all(count % 2 == 0 for count in Counter(hosts).values())
     if shadow == "auto":

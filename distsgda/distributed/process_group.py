@@ -158,7 +158,7 @@ PIECE_BYTES = 2**23
 
 
 def send_files(group: ProcessGroup, traffic: Traffic, directory: Path, peer: int) -> None:
-    """Each piece follows the name of its file, and an empty name ends the list."""
+    """Send a directory's files in pieces. Each follows its file's name, and no name ends it."""
 
     def send(content: bytes) -> None:
         group.exchange(traffic, sends=[(torch.tensor([len(content)]), peer)])
@@ -175,7 +175,7 @@ def send_files(group: ProcessGroup, traffic: Traffic, directory: Path, peer: int
 
 
 def receive_files(group: ProcessGroup, traffic: Traffic, peer: int) -> Iterator[tuple[str, bytes]]:
-    """The pieces in order, each with the name of its file."""
+    """The pieces that `send_files` sends, each with the name of its file."""
 
     def receive() -> bytes:
         length = torch.zeros(1, dtype=torch.int64)

@@ -19,6 +19,7 @@ LOOPBACK = "127.0.0.1"
 
 
 def is_launched() -> bool:
+    """Whether this process is a rank, started by torchrun or joined to others by its script."""
     return dist.is_initialized() or "RANK" in os.environ
 
 

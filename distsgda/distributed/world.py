@@ -198,7 +198,7 @@ def wait_for_all() -> None:
 
 @contextmanager
 def patient_threads() -> Iterator[None]:
-    """Threads started in here do not take a core from a running thread when they wake.
+    """Keep threads that start within it from taking a running thread's core when they wake.
 
     Gloo's socket thread spins while a connection's lock is taken. If it wakes on the core of the
     thread that holds that lock, it burns a whole time slice. With more ranks than cores, that

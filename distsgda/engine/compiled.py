@@ -1,8 +1,8 @@
 """The compiled engine's kernel: the vectorised graph, compiled to C++ by Inductor.
 
-It uses Inductor's inner interface, because `torch.compile` wraps a kernel in
-guards and autograd bookkeeping that take several times as long as a small step does. If the
-interface changes, the run says so and uses the uncompiled kernel.
+It uses Inductor's inner interface, because `torch.compile` wraps a kernel in guards and autograd
+bookkeeping that take several times as long as a small step does. If the interface changes, the run
+says so and uses the uncompiled kernel.
 """
 
 import copy
@@ -24,7 +24,6 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
 from distsgda import _torch
-from distsgda._torch import UNSAFE_INDEX, force_stride_order
 from distsgda.engine.kernel_cache import cache_folder, remove_damaged
 from distsgda.engine.tracing import aten
 from distsgda.engine.vectorised import Kernel
@@ -39,9 +38,12 @@ OPTIONS = {
 }
 ANY_ROW_COUNT = 2**31
 """Tables are declared this long, so that other shards reuse the kernel. It only indexes them."""
+WIDE_BROADCAST = 16
+"""A value that is used this many times is worth storing."""
 
 
 def has_compiler() -> bool:
+    """Whether Inductor will find a C++ compiler."""
     usual = "clang++" if sys.platform == "darwin" else "g++"
     return shutil.which(os.environ.get("CXX", usual)) is not None
 
@@ -49,13 +51,13 @@ def has_compiler() -> bool:
 def compile_kernel(
     graph: GraphModule, arguments: list[Tensor], columns: range, threads: int
 ) -> Kernel:
-    """`columns` are the places of the table's tensors among the arguments. It runs once on them."""
+    """Compile a kernel, and run it once on `arguments`, of which `columns` are the data's."""
     graph = GraphModule(graph, copy.deepcopy(graph.graph))
     constants = _constants_as_inputs(graph)
     arguments = [*arguments, *constants]
     inputs = graph.graph.find_nodes(op="placeholder")
     tables = [node for node in inputs[columns.start : columns.stop] if _is_only_indexed(node)]
-    add_hints(graph.graph, tables)
+    _add_hints(graph.graph, tables)
     graph = GraphModule(graph, graph.graph)  # It keeps only the attributes that the graph reads.
     with _torch.FakeTensorMode(shape_env=_torch.ShapeEnv(), allow_non_fake_inputs=True):
         examples = [_stand_in(t, node in tables) for t, node in zip(arguments, inputs, strict=True)]
@@ -143,28 +145,24 @@ def _stand_in(tensor: Tensor, any_length: bool) -> Tensor:
     return torch.empty_strided(shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
 
 
-WIDE_BROADCAST = 16
-"""A value that is used this many times is worth storing."""
-
-
-def add_hints(graph: Graph, tables: list[Node]) -> None:
-    """`tables` are inputs that are only indexed, by the rows drawn.
+def _add_hints(graph: Graph, tables: list[Node]) -> None:
+    """Steer Inductor to quicker loops. `tables` are inputs that the rows drawn only index.
 
     Inductor vectorises along the last axis that is contiguous in every operand. In a gradient's
     sum over the batch, that would be the batch, gathered one number at a time. So the rows drawn
     and their factors are stored with the replicas innermost, which leaves the features.
     """
     for lookup in [user for table in tables for user in table.users]:
-        lookup.target = UNSAFE_INDEX  # Our own rows need no range check.
+        lookup.target = _torch.UNSAFE_INDEX  # Our own rows need no range check.
         rows = lookup.all_input_nodes[-1]
-        if _value(lookup).ndim > _value(rows).ndim and _value(rows).shape[-1] > 1:
+        if lookup.meta["val"].ndim > rows.meta["val"].ndim and rows.meta["val"].shape[-1] > 1:
             _store(rows, lookup, reverse=True)
     for node in graph.nodes:
         if torch.Tag.pointwise not in getattr(node.target, "tags", ()):
             continue
         is_summed = [user.target for user in node.users] == [aten.sum.dim_IntList]
         for operand in node.all_input_nodes:
-            value, result = _value(operand), _value(node)
+            value, result = operand.meta["val"], node.meta["val"]
             # A replica's factor would be worked out again for each weight that it scales.
             if value.ndim and 0 < value.numel() * WIDE_BROADCAST <= result.numel():
                 _store(operand, node, reverse=is_summed and result.stride(-1) != 1)
@@ -172,14 +170,10 @@ def add_hints(graph: Graph, tables: list[Node]) -> None:
 
 def _store(operand: Node, user: Node, reverse: bool) -> None:
     """Have an operand written to memory, as it is laid out or with its axes in reverse."""
-    value = _value(operand)
+    value = operand.meta["val"]
     strides = torch.empty(value.shape[::-1], device="meta").stride()[::-1]
     with user.graph.inserting_before(user):
         stored = user.graph.call_function(
-            force_stride_order, (operand, strides if reverse else value.stride())
+            _torch.force_stride_order, (operand, strides if reverse else value.stride())
         )
     user.replace_input_with(operand, stored)
-
-
-def _value(node: Node) -> Tensor:
-    return node.meta["val"]

@@ -35,7 +35,7 @@ class Draw(NamedTuple):
 
 
 class Draws:
-    """The draws of some replicates on this process's workers, in the order of a stack."""
+    """Draws the batches and noise of some replicates on this process's workers, in stack order."""
 
     def __init__(
         self, config: Config, step: LocalStep, shards: Shards, layout: Layout, replicates: range

@@ -1,4 +1,4 @@
-"""Take operations out of a stack's kernel, for when each one is a call from Python.
+"""Constant folding for the uncompiled kernel, in which each operation is a call from Python.
 
 A compiler does this for itself. No rewrite changes a value.
 """
@@ -19,7 +19,7 @@ _IN_PLACE = {aten.add.Tensor: aten.add_.Tensor, aten.sub.Tensor: aten.sub_.Tenso
 
 
 def folded(kernel: GraphModule) -> GraphModule:
-    """`kernel` ends by copying new values into its inputs. It is left as it is."""
+    """A copy of the kernel without its constant and needless operations."""
     module = GraphModule(kernel, copy.deepcopy(kernel.graph))
     folder = _Folder(module)
     for node in list(module.graph.nodes):
@@ -34,6 +34,8 @@ def folded(kernel: GraphModule) -> GraphModule:
 
 
 class _Folder:
+    """Folds a graph's nodes one by one, and remembers the constants found."""
+
     def __init__(self, module: GraphModule) -> None:
         self.module, self.graph = module, module.graph
         self.constants: dict[Node, Tensor] = {}

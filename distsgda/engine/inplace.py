@@ -33,7 +33,7 @@ BRIEF_OPERATION = 4e-6
 
 
 class InPlaceEngine(SerialEngine):
-    """For large models: each stays in the cache for a round, and each core takes its own."""
+    """Steps one large model at a time on each core, so that it stays in the cache for a round."""
 
     name = "inplace"
 
@@ -72,7 +72,7 @@ class InPlaceEngine(SerialEngine):
 
 @dataclass(frozen=True)
 class Term:
-    """constant · Π scalars · node, where the node may be transposed."""
+    """A term of a linear combination: constant · Π scalars · node, perhaps transposed."""
 
     node: Node
     constant: float = 1.0
@@ -81,7 +81,7 @@ class Term:
 
 
 def in_place(step: GraphModule) -> GraphModule:
-    """From a graph whose outputs are the new values of its first inputs, one that stores them."""
+    """Rewrite a graph that returns the new values of its first inputs, so that it stores them."""
     module = GraphModule(step, copy.deepcopy(step.graph))
     graph = module.graph
     _trim(graph)
@@ -105,6 +105,8 @@ def in_place(step: GraphModule) -> GraphModule:
 
 
 class _Writer:
+    """Adds the nodes that update the old values in place."""
+
     def __init__(self, graph: Graph, written: set[Node]) -> None:
         self.graph, self.written = graph, written
         self.factors: dict[tuple[float | Node, ...], Node] = {}

@@ -58,13 +58,15 @@ class SerialEngine(Engine):
 
 
 class LoopEngine(SerialEngine):
-    """Plain PyTorch, which runs anything. Twins get the same global random state."""
+    """Runs the step in plain PyTorch, with the global generators seeded alike for twins."""
 
     name = "loop"
 
     def __init__(self, trial: Trial, stacks: Sequence[Stack]) -> None:
         super().__init__(stacks, trial.table)
         self.step, self.watched = trial.step, trial if trial.may_change else None
+        if self.watched:  # The trial may have had other threads, which round differently.
+            trial.repeat_first_step()
 
     def local_steps(self, steps: Iterable[Draw], draws: Draws, round: int) -> None:
         steps, seeds = list(steps), draws.loss_seeds(round)

@@ -79,6 +79,7 @@ def trace_step(step: Callable[..., Any], leaves: list[Tensor], *others: Any) -> 
 
 def tidied(graph: GraphModule) -> GraphModule:
     # Batch norm updates its running statistics, though its schema does not say so.
+    """The graph without its dead code, recompiled."""
     graph.graph.eliminate_dead_code(
         lambda node: node.is_impure() or (node.target in BATCH_NORMS and node.args[5] is True)
     )
@@ -87,6 +88,7 @@ def tidied(graph: GraphModule) -> GraphModule:
 
 
 def written_by(node: Node) -> list[Node]:
+    """The arguments that a node's operator changes in place."""
     declared = _torch.declared_arguments(node.target)
     given = dict(zip((each.name for each in declared), node.args, strict=False)) | node.kwargs
     written = [given.get(each.name) for each in declared if each.is_write]
@@ -165,7 +167,7 @@ METHODS = {
 
 
 def as_function(module: GraphModule) -> Callable[..., object]:
-    """On small tensors a method costs half of what the same call through `torch.ops` does."""
+    """A graph as a function that calls tensor methods, at half the cost of `torch.ops`."""
     graph = copy.deepcopy(module.graph)
     inputs, constants = graph.find_nodes(op="placeholder"), []
     for node in list(graph.nodes):

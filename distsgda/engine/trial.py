@@ -49,10 +49,10 @@ class Trial:
 
         self.is_random = False
         self._first = nearby, first
-        self.before = self._take(nearby, first)
+        self.repeat_first_step()
         if seeding.is_isolated() and self._needs_global_generators():
             seeding.use_global_generators()
-            self.before = self._take(nearby, first)
+            self.repeat_first_step()
         state = step.functional.python_state(step.rule, step.hooks)
         self.expected = self._take(self.before, self.draw)
         self.keeps_state = step.functional.python_state(step.rule, step.hooks).may_differ_from(
@@ -78,8 +78,12 @@ class Trial:
         """The step's arguments at `before`, to trace it with."""
         return self._arguments(self.before, self.draw)
 
+    def repeat_first_step(self) -> None:
+        """Take the step again that `require_same_again` compares with."""
+        self.before = self._take(*self._first)
+
     def require_same_again(self) -> None:
-        """Twins take turns with one Python function, so its memory would pass for instability."""
+        """Refuse a step whose result changes: it would pass for instability."""
         if self._repeats():
             return
         message = (

@@ -1,1 +1,1 @@
-"""Build a run from its settings, and train it."""
+"""A run: `api` sets it up (`setup`, `build`), and `trainer` runs Algorithm 1."""

@@ -95,6 +95,7 @@ def build_trainer(
         world=world,
         state=state,
         timer=timer,
+        local_steps=config.local_steps,
         lane_count=lanes,
     )
 

@@ -59,7 +59,7 @@ class TrainerState:
 
 
 class Checkpointer:
-    """Every rank calls every method, and all of them raise if a disk fails one."""
+    """Saves and restores checkpoints. All ranks call it, and all raise if a disk fails one."""
 
     def __init__(
         self,

@@ -26,7 +26,7 @@ OMP_PAUSE_SOFT = 1
 
 @contextmanager
 def repeatable(device: str = "cpu") -> Iterator[None]:
-    """The process-wide settings of a run, with the caller's restored at the end."""
+    """Apply the process-wide settings of a run, and restore the caller's at the end."""
     with preserved_globals(), _deterministic(device):  # Runs in threads take turns in the first.
         yield
 
@@ -53,7 +53,7 @@ def _deterministic(device: str) -> Iterator[None]:
 
 @contextmanager
 def stop_requests() -> Iterator[threading.Event]:
-    """Signals only set a flag, so that the ranks can agree on a round to stop at.
+    """A flag that stop signals set, so that the ranks can agree on a round to stop at.
 
     A second Ctrl-C does not wait for that. A second SIGTERM does, as torchrun sends its own.
     """
@@ -79,7 +79,7 @@ def stop_requests() -> Iterator[threading.Event]:
 
 
 def return_freed_memory() -> None:
-    """glibc keeps freed blocks of up to 32 MB, such as a network's layers, for itself."""
+    """Hand freed memory back to the system: glibc keeps blocks of up to 32 MB for itself."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
 

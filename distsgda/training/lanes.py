@@ -29,7 +29,7 @@ NO_ARITHMETIC = ("ipykernel", "IPython", "zmq", "rich", "tqdm")
 
 
 class Lanes:
-    """Calls `train(rounds, replicates)` for every range of replicates. This process is lane 0."""
+    """Trains ranges of replicates side by side, in forked processes. This one is lane 0."""
 
     def __init__(
         self, replicas: Replicas, train: Callable[[range, range], Series], count: int

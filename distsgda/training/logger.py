@@ -40,7 +40,7 @@ class Timer:
 
 
 class Logger:
-    """Every rank calls it, and rank 0 writes. A failure to write reaches all at the next gather."""
+    """Writes the metrics and the summary on rank 0. Every rank calls it."""
 
     def __init__(
         self,

@@ -106,6 +106,7 @@ class Setup:
     def try_out(self) -> tuple[Trial, Probe]:
         """Take a few plain steps, which refuse code that cannot be used, and then the probe."""
         self.costs.replicates_that_fit()
+        torch.set_num_threads(self.config.threads or self.costs.threads())
         draws = self.draws(range(1))
         trial = Trial(self.config, self.step, self.shards.table, draws)
         return trial, take_probe(self.config, self.step, self.shards, self.network, draws)
@@ -118,7 +119,7 @@ class Setup:
 
 
 def is_setting(value: Any) -> bool:
-    """A dict of tensors is data, and a dict of names and numbers is a section of the settings."""
+    """Whether a value is a name or a section of settings, and not an object or data."""
     if isinstance(value, Mapping):
         is_named = any(isinstance(value.get(key), str) for key in ("name", "_target_"))
         lists = list | Mapping | np.ndarray if is_named else list | Mapping

@@ -46,6 +46,7 @@ class Trainer:
     world: WorldGroup
     state: TrainerState
     timer: Timer
+    local_steps: int
     lane_count: int
 
     def __post_init__(self) -> None:
@@ -82,16 +83,15 @@ class Trainer:
             series = self.train_block(rounds)
             diverged = self._on_first_rank(self.divergence.of_block, rounds, series)
             votes = self.world.gather([should_stop(), checkpointer.is_due(rounds[-1])])
-            state.round, state.pace = (
-                diverged.round if diverged else rounds[-1],
-                self.divergence.pace,
-            )
+            stops, due = zip(*votes, strict=True)
+            state.round = diverged.round if diverged else rounds[-1]
+            state.pace, is_last = self.divergence.pace, state.round == intervals.rounds
             self.timer.lap("measuring")
 
             evaluation = Evaluation() if diverged else None
             if not diverged and intervals.evaluates(state.round):
                 evaluation = self._evaluate()
-                arguments = state.round, evaluation.figures, state.round == intervals.rounds
+                arguments = state.round, evaluation.figures, is_last
                 diverged = self._on_first_rank(self.divergence.of_evaluation, *arguments)
             logger.log_block(range(rounds.start, state.round + 1), series, evaluation, diverged)
             if diverged:
@@ -100,9 +100,9 @@ class Trainer:
                 logger.log_pictures(self.worker_averages())
             self.timer.lap("recording")
 
-            if any(stops for stops, _ in votes) and state.round < intervals.rounds:
+            if any(stops) and not is_last:
                 return "interrupted"
-            if votes[0][1] and state.round < intervals.rounds:  # By rank 0's clock.
+            if due[0] and not is_last:  # By rank 0's clock.
                 checkpointer.save(self.replicas, logger.logs)
                 logger.write_summary("running")
                 self.timer.lap("checkpoints")
@@ -112,7 +112,7 @@ class Trainer:
         """z̄ of each side now, as `Replicas.worker_averages` gives it."""
         if self.engine.name == "inplace":  # Each of its threads keeps what a step has freed.
             return_freed_memory()
-        return self.replicas.worker_averages(self.state.round * self.hooks.config.local_steps)
+        return self.replicas.worker_averages(self.state.round * self.local_steps)
 
     def close(self) -> None:
         """End the lanes, and free what the replicas hold."""

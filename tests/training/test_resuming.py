@@ -13,6 +13,7 @@ import distsgda
 from distsgda import InputError
 from distsgda.runs import identity
 from distsgda.runs.folder import RunFolder
+from distsgda.training import setup
 
 SMALL = {"problem": "quadratic", "workers": 4, "local_steps": 2, "eval_every": 2, "rounds": 12}
 SMALL |= {"checkpoint_every": 4, "dtype": "float64", "topology": "ring", "out": "run"}
@@ -107,11 +108,11 @@ def test_a_release_that_adds_a_setting_finds_and_resumes_the_run(monkeypatch, ca
     settings_of = identity.settings_of
 
     def add_setting(value):
-        monkeypatch.setattr(
-            identity,
-            "settings_of",
-            lambda config: settings_of(config) | {"new": value if config.problem else "default"},
-        )
+        def with_new(config):
+            return settings_of(config) | {"new": value if config.problem else "default"}
+
+        for module in (identity, setup):
+            monkeypatch.setattr(module, "settings_of", with_new)
 
     add_setting("other")
     with pytest.raises(InputError, match="new was default, and is now other"):
