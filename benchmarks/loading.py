@@ -1,4 +1,4 @@
-"""Write a CSV file of any length, or time how long one takes to load and deal.
+"""Write a CSV file of any length, or time how long one takes to load and partition.
 
 python -m benchmarks.loading FILE [ROWS]
 """

@@ -1,4 +1,4 @@
-"""The `distsgda` command."""
+"""The `distsgda` command, which hands each subcommand to the module of its name."""
 
 import os
 import sys
@@ -40,7 +40,8 @@ def main() -> None:
 def _run(command: str, arguments: list[str]) -> None:
     try:
         if command in ("--help", "-h"):
-            print(USAGE.format(commands="\n".join(f"  {c:<8}{job}" for c, job in COMMANDS.items())))
+            lines = (f"  {name:<8}{summary}" for name, summary in COMMANDS.items())
+            print(USAGE.format(commands="\n".join(lines)))
         elif command == "--version":
             print(version("distsgda"))
         elif command in COMMANDS:

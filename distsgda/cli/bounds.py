@@ -41,6 +41,7 @@ _BARE = (*inspect.signature(Constants).parameters, "lambda")
 
 @restoring_import_path()
 def main(arguments: list[str]) -> None:
+    """Print the bounds for the settings or constants in these arguments."""
     if {"--help", "-h"} & set(arguments):
         print(HELP)
         return
@@ -67,9 +68,9 @@ def _of_problem(config: Config) -> "Coverage":
     from distsgda.distributed.world import WorldGroup
     from distsgda.training.setup import TrainingArguments, set_up
 
-    job = TrainingArguments(replace(config, replicates=ReplicatesConfig(), device="cpu"))
+    arguments = TrainingArguments(replace(config, replicates=ReplicatesConfig(), device="cpu"))
     with closing(WorldGroup(config.timeout, alone=True)) as world:
-        return set_up(job, world).coverage()
+        return set_up(arguments, world).coverage()
 
 
 def _of_constants(bare: dict[str, str], config: Config, overrides: list[str]) -> "Coverage":
@@ -133,7 +134,7 @@ def _report(console: Console, constants: Constants, coverage: "Coverage") -> Non
         console.print(f"Left out: {condition}.")
 
     claims = [
-        (each.name, each.metric, f"{value:.4g}", _standing(each, value, bounds))
+        (each.name, each.metric, f"{value:.4g}", _status(each, value, bounds))
         for each, value in theory.as_printed(constants, plan)
     ]
     if claims:
@@ -142,7 +143,7 @@ def _report(console: Console, constants: Constants, coverage: "Coverage") -> Non
     _advise(console, constants, coverage)
 
 
-def _standing(statement: theory.Statement, value: float, bounds: dict[str, Bound]) -> str:
+def _status(statement: theory.Statement, value: float, bounds: dict[str, Bound]) -> str:
     proved = bounds.get(statement.metric)
     in_doubt = statement.status not in (theory.Status.HOLDS, theory.Status.ORDER)
     certified = in_doubt and proved is not None and value >= proved.value

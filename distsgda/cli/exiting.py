@@ -1,4 +1,4 @@
-"""Report a failure once on each host, however many ranks meet it."""
+"""Exiting on an error, whose message is printed once on each host however many ranks meet it."""
 
 import os
 import signal

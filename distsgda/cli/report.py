@@ -1,4 +1,4 @@
-"""`distsgda report`."""
+"""`distsgda report`: writes the HTML report and figures of a run or a study."""
 
 import argparse
 from pathlib import Path

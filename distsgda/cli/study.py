@@ -1,4 +1,4 @@
-"""`distsgda study`."""
+"""`distsgda study`: turns the command line into the keywords of `distsgda.study`."""
 
 from typing import Any
 
@@ -62,7 +62,7 @@ def _keywords(overrides: list[str]) -> dict[str, Any]:
 
 
 def _parsed(text: str) -> tuple[str, list[Any], bool]:
-    """By Hydra's grammar, so that values read as they do in `distsgda train`."""
+    """An override's key, values and whether it is a sweep, by Hydra's grammar as in `train`."""
     from hydra.core.override_parser.overrides_parser import OverridesParser
     from hydra.errors import HydraException
 
@@ -82,7 +82,7 @@ def _parsed(text: str) -> tuple[str, list[Any], bool]:
 
 
 def _plain(value: Any) -> Any:
-    """Hydra leaves the quoted strings of a sweep wrapped."""
+    """A value without the wrappers that Hydra leaves on a sweep's quoted strings."""
     if isinstance(value, list):
         return [_plain(entry) for entry in value]
     if isinstance(value, dict):

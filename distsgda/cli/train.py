@@ -1,4 +1,4 @@
-"""`distsgda train`: a Hydra application."""
+"""`distsgda train`: composes the settings as a Hydra application, and trains them."""
 
 import argparse
 import logging
@@ -83,7 +83,7 @@ def _as_hydra_application(arguments: list[str]) -> Iterator[None]:
 
 
 def _refuse_hidden_config(arguments: list[str]) -> None:
-    """Hydra looks in the package first, and would train our config.yaml in place of the user's."""
+    """Refuse a user's config.yaml that ours would hide, since Hydra looks in the package first."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--config-dir", "-cd", type=Path)
     parser.add_argument("--config-name", "-cn", default="config")

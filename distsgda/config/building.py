@@ -21,12 +21,13 @@ _CHECKED_TYPES = (int, float, bool, str, int | None, float | None, str | None)
 
 @dataclasses.dataclass(frozen=True)
 class Builder:
-    """A function or class, with its options. Its signature is their schema."""
+    """A function or class that builds a problem or rule, with the options to call it with."""
 
     function: Callable[..., Any]
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def wants(self, name: str) -> bool:
+        """Whether the function has this parameter, and no option has set it."""
         return name in inspect.signature(self.function).parameters and name not in self.options
 
     def __call__(self, **offered: Any) -> Any:
@@ -45,6 +46,7 @@ class Builder:
 def builder_for(
     group: str, section: Mapping[str, Any], built_in: Mapping[str, Callable[..., Any]]
 ) -> Builder:
+    """The builder that a section names, with its options checked against its signature."""
     options = {key: value for key, value in section.items() if key not in ("name", "_target_")}
     if section.get("_target_", "") is None:
         raise InputError(f"This run's {group} came from Python: pass it to distsgda.train again.")

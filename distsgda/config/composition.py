@@ -39,7 +39,7 @@ def compose(overrides: Sequence[str]) -> Config:
 
 
 def from_keywords(settings: Mapping[str, Any]) -> Config:
-    """Keys as on the command line. A section is a name, a dict, or dotted keys, in any mix."""
+    """The settings that Python keywords give. A section is a name, a dict or dotted keys."""
     flat = dict(flatten(settings))
     names = {group: flat.pop(group, flat.pop(f"{group}.name", None)) for group in GROUPS}
     if names["data"] == FROM_PYTHON:  # As stored settings have it; it is no option of the group.
@@ -81,7 +81,7 @@ def checked(composed: DictConfig) -> Config:
 
 
 def _check_options(config: Config) -> None:
-    """An option of another choice would act under the wrong name, or not at all."""
+    """Refuse an option of another choice, which would act under the wrong name or not at all."""
     for group, owner in (("schedule", "decay"), ("compression", "topk")):
         section = vars(getattr(config, group))
         for key in section if section["name"] != owner else ():
@@ -101,6 +101,7 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
 
 
 def options(group: str) -> list[str]:
+    """The choices that `conf/` has for a group, such as the topologies' names."""
     names = (entry.name for entry in files(CONFIG_MODULE).joinpath(group).iterdir())
     return sorted(name.removesuffix(".yaml") for name in names if name.endswith(".yaml"))
 

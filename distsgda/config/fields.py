@@ -14,6 +14,7 @@ def allowed(default: Any, test: Callable[[Any], bool], wanted: str) -> Any:
 
 
 def one_of(default: str | None, *others: str) -> Any:
+    """A field that takes one of these names."""
     options = [option for option in (default, *others) if option is not None]
     return allowed(default, options.__contains__, "one of " + ", ".join(options))
 
@@ -32,6 +33,7 @@ def positive(default: float | None) -> Any:
 
 
 def share(default: float | None) -> Any:
+    """A field for a fraction above 0 and at most 1."""
     return allowed(default, lambda value: 0 < value <= 1, "above 0 and at most 1")
 
 

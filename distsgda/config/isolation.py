@@ -1,4 +1,4 @@
-"""The process-wide state that reading settings needs, set for one call and then given back."""
+"""Setting Hydra's global state and `sys.path` for one call, and restoring them after it."""
 
 import copy
 import sys
@@ -57,7 +57,10 @@ def import_from_current_folder() -> None:
 
 @contextmanager
 def restoring_import_path() -> Iterator[None]:
-    """The span of one call, in which a user's module may import its siblings at any time."""
+    """Undo `import_from_current_folder` when the outermost such block ends, and no sooner.
+
+    Until then, a user's module may import its siblings at any time.
+    """
     _calls.append(call := object())
     try:
         yield

@@ -19,9 +19,9 @@ from hydra.errors import HydraException
 from distsgda.errors import InputError
 
 MOST_SETTINGS = 2000
-"""In a study."""
+"""The most settings in a study."""
 MOST_RUNS = 10_000
-"""In a `--multirun`."""
+"""The most runs in a `--multirun`."""
 MOST_YAML_BYTES, MOST_VALUES, MOST_DEPTH = 2**20, 100_000, 32
 MOST_REPEATS = 10_000
 """The values that the interpolations of one setting may stand for."""
@@ -109,7 +109,7 @@ def check_yaml(path: Path) -> None:
 
 
 def _check_events(path: Path, events: Iterable[yaml.Event]) -> None:
-    """The parser's events come without recursion, and with each alias as one event."""
+    """Measure size and depth from parser events, which need no recursion or alias expansion."""
     values = 0.0
     anchors: dict[str | None, tuple[float, float]] = {}  # The values and levels under each.
     opened: list[tuple[str | None, float]] = []  # Each open collection, and the values before it.

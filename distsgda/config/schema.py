@@ -1,10 +1,16 @@
-"""The `data` settings. `docs/data.md` explains them."""
+"""Every setting with its type, default and allowed values. `docs/settings.md` explains them."""
 
 import re
 from dataclasses import dataclass, field
 from typing import Any
 
 from distsgda.config.fields import allowed, at_least, one_of, positive, share, up_to
+
+FROM_PYTHON = "python"
+"""The name that stored settings give to data which was passed as objects."""
+
+MOST_WORKERS = 2**20
+MOST_REPLICATES, MOST_ROUNDS, MOST_BATCH = 10**6, 10**12, 10**8
 
 
 def _is_encoding(name: str) -> bool:
@@ -15,12 +21,10 @@ def _is_encoding(name: str) -> bool:
     return True
 
 
-FROM_PYTHON = "python"
-"""The name that stored settings give to data which was passed as objects."""
-
-
 @dataclass
 class DataConfig:
+    """The `data.*` settings: which data, and how it is read, normalised and partitioned."""
+
     name: str = one_of("digits", "w5a", "mnist", "file", FROM_PYTHON)
     root: str | None = None
     form: str = one_of("rows", "images")
@@ -51,18 +55,10 @@ class DataConfig:
     header: bool = True
 
 
-def listed(setting: Any) -> list[Any]:
-    """A setting that takes one value or a list, as a list."""
-    if setting is None:
-        return []
-    return list(setting) if isinstance(setting, list | tuple) else [setting]
-
-
-MOST_WORKERS = 2**20
-
-
 @dataclass
 class TopologyConfig:
+    """The `topology.*` settings: the graph on which workers mix."""
+
     name: str = one_of(
         "complete",
         "exponential",
@@ -83,16 +79,8 @@ class TopologyConfig:
 
 
 @dataclass
-class SolverConfig:
-    steps: int = up_to(10**9, default=200)
-
-
-MOST_REPLICATES, MOST_ROUNDS, MOST_BATCH = 10**6, 10**12, 10**8
-
-
-@dataclass
 class ScheduleConfig:
-    """Step k (from 0) of round t (from 1) has the rate lr / ((k+1)^alpha · t^beta)."""
+    """`schedule.*`: step k (from 0) of round t (from 1) runs at lr / ((k+1)^alpha · t^beta)."""
 
     name: str = one_of("fixed", "decay")
     alpha: float = at_least(0, default=0.0)
@@ -101,6 +89,8 @@ class ScheduleConfig:
 
 @dataclass
 class CompressionConfig:
+    """The `compression.*` settings: how models are compressed when they are sent."""
+
     name: str = one_of("none", "bfloat16", "topk")
     fraction: float | None = share(None)
     step: float | None = share(None)
@@ -108,7 +98,7 @@ class CompressionConfig:
 
 @dataclass
 class ReplicatesConfig:
-    """Replicate r uses data construction r // seeds."""
+    """The `replicates.*` settings. Replicate r uses data construction r // seeds."""
 
     datasets: int = up_to(MOST_REPLICATES, default=1)
     seeds: int = up_to(MOST_REPLICATES, default=1)
@@ -119,7 +109,16 @@ class ReplicatesConfig:
 
 
 @dataclass
+class SolverConfig:
+    """The `solver.*` settings, for the inner optimisation that estimates risks."""
+
+    steps: int = up_to(10**9, default=200)
+
+
+@dataclass
 class Config:
+    """All the settings of one run."""
+
     # The options of a problem or an algorithm are typed by the signature of what builds it.
     problem: dict[str, Any] = field(default_factory=dict)
     algorithm: dict[str, Any] = field(default_factory=dict)
@@ -174,3 +173,10 @@ class Config:
         """The learning rates of x and y, once the run has chosen an unset `lr`."""
         assert self.lr is not None
         return self.lr, self.lr if self.lr_dual is None else self.lr_dual
+
+
+def listed(setting: Any) -> list[Any]:
+    """A setting that takes one value or a list, as a list."""
+    if setting is None:
+        return []
+    return list(setting) if isinstance(setting, list | tuple) else [setting]

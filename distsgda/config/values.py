@@ -1,4 +1,4 @@
-"""Users' values as OmegaConf must get them: Python's own types, and text that stays text."""
+"""Converting settings' values for OmegaConf: Python's own types, and `${` escaped in text."""
 
 import dataclasses
 import re

@@ -1,8 +1,22 @@
-"""From files, named sets and users' tensors to the shards that each process holds."""
+"""Loading data, partitioning it into the workers' shards (S), and making the neighbouring data S′.
+
+`load` reads a `Source`, and `make_shards` turns that into the `Shards` of one process.
+
+    loading         picks the reader for the settings, and splits off test rows
+    read_files      finds files, and reads LIBSVM and npz; `read_csv` reads CSV, TSV and Parquet
+    named           digits, w5a and MNIST, fetched by `downloads`
+    from_files      a `Source` from what those read, with `labels` and `normalization`
+    from_python     a `Source` from tensors, DataFrames and Datasets, through `python_objects`
+    synthetic       a `Source` from a problem's own random draws
+    partitions      which rows go to which worker, and which may replace one
+    sharding        makes S and S′, and keeps this process's part as tensors
+
+The types are in `source`, `shards`, `rows` and `facts`, and shared input checks in `checks`.
+"""
 
 from distsgda.data.facts import DataFacts
 from distsgda.data.loading import count_workers, load
-from distsgda.data.scaling import prepare
+from distsgda.data.normalization import prepare
 from distsgda.data.sharding import make_shards
 from distsgda.data.shards import Shards
 from distsgda.data.source import Source, SourceNotes, Supplied

@@ -1,4 +1,4 @@
-"""Files of the named sets: found under `data.root`, or fetched into it once."""
+"""Downloading the files of the named sets into `data.root`, and verifying their checksums."""
 
 import hashlib
 import os
@@ -29,6 +29,7 @@ def fetch(root: str | None, name: str, url: str, sha256: str) -> Path:
 
 
 def data_folder(root: str | None) -> Path:
+    """The folder of the named sets: `data.root`, else $DISTSGDA_DATA, else the user's cache."""
     if folder := root or os.environ.get("DISTSGDA_DATA"):
         return Path(folder).expanduser()
     import pooch

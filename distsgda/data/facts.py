@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class DataFacts:
-    """A field is None where the data has no such thing."""
+    """The shape, class balance and row norms of the data. A field is None where none applies."""
 
     features: int | None = None
     sparse: bool = False

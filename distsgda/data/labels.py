@@ -1,4 +1,4 @@
-"""Labels as people write them, and which of them count as positive."""
+"""Class labels: one spelling for each, which count as positive, and the checks on them."""
 
 import math
 import re
@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distsgda.config.schema import listed
-from distsgda.data.messages import quote, some
-from distsgda.data.shards import Indices
+from distsgda.data.checks import first_few, quote
+from distsgda.data.rows import Indices
 from distsgda.errors import InputError
 
 Label = int | float | str
@@ -22,6 +22,33 @@ MISSING = frozenset({"", "?", "na", "n/a", "#n/a", "nan", "null", "inf", "-inf"}
 
 _MOST_CLASSES = 1000
 _FREQUENT = 8
+
+
+@dataclass(frozen=True)
+class Categories:
+    """A column of labels or ids: its distinct values in order, and each row's place among them."""
+
+    values: list[Label]
+    codes: Indices
+
+    @classmethod
+    def spelled(cls, spellings: Sequence[Any], codes: NDArray[Any]) -> "Categories":
+        """From raw values and each row's place among them. Spellings of one label are merged."""
+        labels = [canonical(spelling) for spelling in spellings]
+        values = ordered(labels)
+        places = {value: place for place, value in enumerate(values)}
+        return cls(values, np.array([places[label] for label in labels], np.int64)[codes])
+
+    @classmethod
+    def of(cls, column: NDArray[Any]) -> "Categories":
+        """From a column of raw values."""
+        spellings, codes = np.unique(column, return_inverse=True)
+        return cls.spelled(spellings.tolist(), codes)
+
+    def among(self, wanted: Iterable[Label]) -> NDArray[np.bool_]:
+        """For each row, whether its value is one of these."""
+        wanted = set(wanted)
+        return np.array([value in wanted for value in self.values], bool)[self.codes]
 
 
 def canonical(value: Any) -> Label:
@@ -34,36 +61,13 @@ def canonical(value: Any) -> Label:
 
 
 def ordered(values: Iterable[Label]) -> list[Label]:
+    """The distinct labels in order, numbers before text."""
     return sorted(set(values), key=lambda value: (isinstance(value, str), value))
 
 
-@dataclass(frozen=True)
-class Categories:
-    """A column of labels or ids: its distinct values in order, and each row's place among them."""
-
-    values: list[Label]
-    codes: Indices
-
-    @classmethod
-    def spelled(cls, spellings: Sequence[Any], codes: NDArray[Any]) -> "Categories":
-        labels = [canonical(spelling) for spelling in spellings]
-        values = ordered(labels)
-        places = {value: place for place, value in enumerate(values)}
-        return cls(values, np.array([places[label] for label in labels], np.int64)[codes])
-
-    @classmethod
-    def of(cls, column: NDArray[Any]) -> "Categories":
-        spellings, codes = np.unique(column, return_inverse=True)
-        return cls.spelled(spellings.tolist(), codes)
-
-    def among(self, wanted: Iterable[Label]) -> NDArray[np.bool_]:
-        wanted = set(wanted)
-        return np.array([value in wanted for value in self.values], bool)[self.codes]
-
-
 def choose_positive(values: list[Label], setting: Any, where: str) -> list[Label]:
-    """Unless `setting` says otherwise, the later of two values: 1, yes, true, positive."""
-    found = some(map(quote, values))
+    """The positive labels: those in `setting`, else the later of two (1, yes, true)."""
+    found = first_few(map(quote, values))
     if len(values) < 2:
         raise InputError(
             f"Every label in {where} is {found}, and training needs two classes. "
@@ -71,7 +75,7 @@ def choose_positive(values: list[Label], setting: Any, where: str) -> list[Label
         )
     if setting is None:
         if len(values) > 2:
-            raise too_many(values, where)
+            raise too_many_error(values, where)
         return values[1:]
     positive = ordered(map(canonical, listed(setting)))
     if not set() < set(positive) < set(values):
@@ -82,21 +86,17 @@ def choose_positive(values: list[Label], setting: Any, where: str) -> list[Label
     return positive
 
 
-def other_labels(rows: str, found: Iterable[Label], known: Iterable[Label]) -> InputError:
+def mismatch_error(rows: str, found: Iterable[Label], known: Iterable[Label]) -> InputError:
     """The error for rows whose labels are not the training labels. Those that differ come first."""
     found, known = set(found), set(known)
-    shown = (
-        some(
-            map(
-                quote,
-                ordered(own) if len(own) <= 2 else ordered(own - other) + ordered(own & other),
-            )
-        )
-        for own, other in ((found, known), (known, found))
-    )
+
+    def shown(own: set[Label], other: set[Label]) -> str:
+        labels = ordered(own) if len(own) <= 2 else ordered(own - other) + ordered(own & other)
+        return first_few(map(quote, labels))
+
     return InputError(
-        "{} have the labels {}, and the training rows {}. ".format(rows, *shown)
-        + "Spell the labels alike in both."
+        f"{rows} have the labels {shown(found, known)}, and the training rows "
+        f"{shown(known, found)}. Spell the labels alike in both."
     )
 
 
@@ -117,19 +117,14 @@ def check_same_labels(train: NDArray[Any], other: NDArray[Any], name: str) -> No
     else:
         ratio = len(other) / len(train)
         # A label must be frequent in its own rows, and due as often in the others.
-        new_due, absent_due = (
-            new.max(initial=0) * min(1, 1 / ratio),
-            absent.max(initial=0) * min(1, ratio),
-        )
-        differs = (
-            max(len(known), len(found)) <= _MOST_CLASSES and min(new_due, absent_due) >= _FREQUENT
-        )
+        due = min(new.max(initial=0) * min(1, 1 / ratio), absent.max(initial=0) * min(1, ratio))
+        differs = max(len(known), len(found)) <= _MOST_CLASSES and due >= _FREQUENT
     if differs:
-        raise other_labels(f"The rows of {name}", *(map(canonical, v) for v in (found, known)))
+        raise mismatch_error(f"The rows of {name}", *(map(canonical, v) for v in (found, known)))
 
 
-def too_many(values: list[Label], where: str) -> InputError:
+def too_many_error(values: list[Label], where: str) -> InputError:
     return InputError(
-        f"The labels in {where} take {len(values):,} values ({some(map(quote, values))}), not two. "
-        "Mend them, check data.label, or name the positive ones with data.positive."
+        f"The labels in {where} take {len(values):,} values ({first_few(map(quote, values))}), "
+        "not two. Mend them, check data.label, or name the positive ones with data.positive."
     )

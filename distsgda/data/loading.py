@@ -1,33 +1,27 @@
-"""Where a run's data comes from: Python objects, a problem's own draws, files or a named set."""
+"""`load`: picks the reader that the settings ask for, and splits test rows off a lone file."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
+from distsgda import randomness
 from distsgda.config import Config
 from distsgda.config.schema import FROM_PYTHON, DataConfig
-from distsgda.data import files
-from distsgda.data.federation import COMMON, Federation, Gather
-from distsgda.data.labelled import Files, load_labelled
+from distsgda.data import read_files
+from distsgda.data.checks import quote
+from distsgda.data.from_files import Files, Gather, source_from_files
+from distsgda.data.from_python import source_from_python
 from distsgda.data.named import HIGH_DIGITS, read_named
-from distsgda.data.records import check_apart, hold_out
-from distsgda.data.source import Source, Supplied
-from distsgda.data.supplied import load_supplied
-from distsgda.data.synthetic import load_synthetic
+from distsgda.data.rows import Indices
+from distsgda.data.source import COMMON, FileContents, Source, Supplied
+from distsgda.data.synthetic import source_from_draw
 from distsgda.errors import InputError
+from distsgda.randomness import Stream
 
 _FILE_SETTINGS = ("path", "test_path", "label", "features", "drop", "group", "site")
-
-
-def count_workers(config: Config, supplied: Supplied) -> int | None:
-    """The number of workers that the data itself implies, if it does."""
-    _check(config.data, supplied)
-    if supplied.shards is not None:
-        return len(supplied.shards)
-    if supplied.data is not None or supplied.draw or config.data.name != "file":
-        return None
-    if config.data.partition == "column":
-        return files.count_sites(config.data)
-    return files.count_files(config.data.path)
 
 
 def load(config: Config, supplied: Supplied, held: range, gather: Gather) -> Source:
@@ -42,9 +36,9 @@ def load(config: Config, supplied: Supplied, held: range, gather: Gather) -> Sou
                 "Leave workers unset."
             )
     if supplied.data is not None or supplied.shards is not None:
-        return load_supplied(config, supplied, len(held) / workers)
+        return source_from_python(config, supplied, len(held) / workers)
     if supplied.draw:
-        return load_synthetic(supplied.draw, config, workers)
+        return source_from_draw(supplied.draw, config, workers)
     if config.data.name == "file":
         return _load_files(config, workers, held, gather)
 
@@ -52,21 +46,74 @@ def load(config: Config, supplied: Supplied, held: range, gather: Gather) -> Sou
     if train.white and config.data.positive is None:
         config = replace(config, data=replace(config.data, positive=HIGH_DIGITS))
     parts = ({COMMON: train}, {COMMON: test}) if test else _split({COMMON: train}, config.data)
-    return load_labelled(config, config.data.name, *parts, Federation())
+    return source_from_files(config, config.data.name, *parts)
+
+
+def count_workers(config: Config, supplied: Supplied) -> int | None:
+    """The number of workers that the data itself implies, if it does."""
+    _check(config.data, supplied)
+    if supplied.shards is not None:
+        return len(supplied.shards)
+    if supplied.data is not None or supplied.draw or config.data.name != "file":
+        return None
+    if config.data.partition == "column":
+        return read_files.count_sites(config.data)
+    return read_files.count_files(config.data.path)
+
+
+def _hold_out(
+    contents: FileContents, data: DataConfig, part: int
+) -> tuple[FileContents, FileContents]:
+    """Training and test rows with the same mix of labels and sites, and no group in both."""
+    labels, one_site = contents.labels.codes, np.zeros_like(contents.labels.codes)
+    sites = contents.sites.codes if contents.sites else one_site
+    groups = contents.groups.codes if contents.groups else contents.rows
+    # A group with several labels counts towards its rarest, which most needs to be in both parts.
+    by_rarity = np.argsort(np.bincount(labels)[labels], kind="stable")
+    rarest_rows = by_rarity[np.unique(groups[by_rarity], return_index=True)[1]]
+    strata = (labels * (sites.max() + 1) + sites)[rarest_rows]
+
+    rng = randomness.generator(data.split_seed, Stream.HOLDOUT, part)
+    order = rng.permutation(len(strata))
+    order = order[np.argsort(strata[order], kind="stable")]
+    # Evenly spaced picks along the sorted groups give each stratum its share, to within one.
+    due = np.floor(np.arange(len(order) + 1) * data.test_fraction + rng.random())
+    picked = np.empty(len(order), bool)
+    picked[order] = np.diff(due) > 0
+    owners = sites if data.partition == "column" else one_site
+    picked[groups[_left_too_few(owners, picked[groups])]] = False
+    test = picked[groups]
+    train_rows, test_rows = np.flatnonzero(~test), np.flatnonzero(test)
+    return replace(contents, subset=train_rows), replace(contents, subset=test_rows)
+
+
+def _left_too_few(owners: Indices, test: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    """The rows of owners whom the split would leave without a sample and a replacement."""
+    return np.less(np.bincount(owners, weights=~test), 2)[owners]
+
+
+def _check_groups_apart(pairs: Iterable[tuple[FileContents, FileContents]]) -> None:
+    """Refuse a group that has rows in a training file and in its test file."""
+    for train, test in pairs:
+        if train.groups and test.groups and (both := test.groups.among(train.groups.values)).any():
+            group = test.groups.values[test.groups.codes[both.argmax()]]
+            raise InputError(
+                f"The group {quote(group)} has rows in {train.name} and in {test.name}. Keep it "
+                "in one, or name the column in data.drop instead of data.group."
+            )
 
 
 def _load_files(config: Config, workers: int, held: range, gather: Gather) -> Source:
     data = config.data
-    private = files.is_per_worker(data.path)
-    federation = Federation(gather if private else None)
+    private = read_files.is_per_worker(data.path)
     if private:
         _check_divided(data, "one file a worker")
-    elif files.is_per_worker(data.test_path):
+    elif read_files.is_per_worker(data.test_path):
         raise InputError("data.test_path names several files and data.path one. Give one of each.")
 
     def read(key: str) -> Files:
-        paths = files.locate(getattr(data, key), f"data.{key}", workers, held)
-        return {part: files.read(path, config, key == "path") for part, path in paths.items()}
+        paths = read_files.locate(getattr(data, key), f"data.{key}", workers, held)
+        return {part: read_files.read(path, config, key == "path") for part, path in paths.items()}
 
     train = read("path")
     if data.test_path is None:
@@ -74,13 +121,13 @@ def _load_files(config: Config, workers: int, held: range, gather: Gather) -> So
     else:
         test = read("test_path")
         pairs = [(file, test.get(part) or test[COMMON]) for part, file in train.items()]
-        check_apart(pairs)
+        _check_groups_apart(pairs)
     name = f"{workers} files" if private else Path(train[COMMON].name).name
-    return load_labelled(config, name, train, test, federation)
+    return source_from_files(config, name, train, test, gather if private else None)
 
 
 def _split(whole: Files, data: DataConfig) -> tuple[Files, Files]:
-    parts = {key: hold_out(records, data, key - COMMON) for key, records in whole.items()}
+    parts = {key: _hold_out(contents, data, key - COMMON) for key, contents in whole.items()}
     return {key: p[0] for key, p in parts.items()}, {key: p[1] for key, p in parts.items()}
 
 

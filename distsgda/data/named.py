@@ -9,7 +9,7 @@ import numpy as np
 from distsgda.config.schema import DataConfig
 from distsgda.data.downloads import fetch
 from distsgda.data.labels import Categories
-from distsgda.data.records import Records
+from distsgda.data.source import FileContents
 
 HIGH_DIGITS = [5, 6, 7, 8, 9]
 
@@ -25,7 +25,7 @@ _SHA256 = {
 }
 
 
-def read_named(data: DataConfig) -> tuple[Records, Records | None]:
+def read_named(data: DataConfig) -> tuple[FileContents, FileContents | None]:
     """The training rows, and the published test rows if there are any."""
     if data.name == "w5a":
         return _w5a(data.root, "w5a"), _w5a(data.root, "w5a.t")
@@ -34,17 +34,19 @@ def read_named(data: DataConfig) -> tuple[Records, Records | None]:
     return _digits(), None
 
 
-def _digits() -> Records:
+def _digits() -> FileContents:
     # Finding scikit-learn's copy takes a millisecond, and importing scikit-learn a second.
     package = importlib.util.find_spec("sklearn")
     assert package and package.origin
     path = Path(package.origin).parent / "datasets" / "data" / "digits.csv.gz"
     rows = np.loadtxt(path, np.uint8, delimiter=",")
-    return Records("digits", rows[:, :-1], Categories.of(rows[:, -1]), image_shape=(8, 8), white=16)
+    return FileContents(
+        "digits", rows[:, :-1], Categories.of(rows[:, -1]), image_shape=(8, 8), white=16
+    )
 
 
-def _w5a(root: str | None, name: str) -> Records:
-    """The checksum vouches that every entry reads `index:1`, which spares that import here too."""
+def _w5a(root: str | None, name: str) -> FileContents:
+    """A w5a file, parsed without scikit-learn: by its checksum, every entry is `index:1`."""
     import scipy.sparse
 
     text = fetch(root, name, _W5A_URL + name, _SHA256[name]).read_text()
@@ -52,10 +54,10 @@ def _w5a(root: str | None, name: str) -> Records:
     starts = np.cumsum([0, *(line.count(":") for line in text.splitlines())])
     labels = starts[:-1] + np.arange(len(starts) - 1)
     features = scipy.sparse.csr_array((np.ones(starts[-1]), np.delete(numbers, labels), starts))
-    return Records(name, features, Categories.of(numbers[labels]))
+    return FileContents(name, features, Categories.of(numbers[labels]))
 
 
-def _mnist(root: str | None, part: str) -> Records:
+def _mnist(root: str | None, part: str) -> FileContents:
     def read(kind: str, axes: int) -> np.ndarray:
         name = f"{part}-{kind}-idx{axes}-ubyte.gz"
         path = fetch(root, f"mnist/{name}", _MNIST_URL + name, _SHA256[f"{part}-{kind}"])
@@ -63,4 +65,4 @@ def _mnist(root: str | None, part: str) -> Records:
         return np.frombuffer(gzip.decompress(path.read_bytes()), np.uint8, offset=4 + 4 * axes)
 
     pixels, labels = read("images", 3).reshape(-1, 28 * 28), Categories.of(read("labels", 1))
-    return Records("mnist", pixels, labels, image_shape=(28, 28), white=255)
+    return FileContents("mnist", pixels, labels, image_shape=(28, 28), white=255)

@@ -1,4 +1,7 @@
-"""Which rows go to which worker. Nothing here depends on the process that asks."""
+"""Partitioning the training rows among the workers, and picking their replacements for S′.
+
+Nothing here depends on the process that asks. `sharding` applies the result.
+"""
 
 from typing import Any, NamedTuple
 
@@ -8,18 +11,18 @@ from numpy.typing import NDArray
 from distsgda import randomness
 from distsgda.config import Config
 from distsgda.config.schema import FROM_PYTHON
-from distsgda.data.shards import Indices
-from distsgda.data.source import Owners, Training
-from distsgda.data.tables import NO_ROWS
+from distsgda.data.rows import NO_ROWS, Indices
+from distsgda.data.source import GivenPartition, TrainingRows
 from distsgda.errors import InputError
 from distsgda.randomness import Stream
 
 SPARES = 32
+"""The most rows a worker among which `perturb=extreme` searches for its replacement."""
 _MOST_CLASSES = 1000
 
 
 class Assignment(NamedTuple):
-    """Training rows, in arrays of the shape [held workers, data constructions, …]."""
+    """Each shard's rows and possible replacements, as [held workers, data constructions, …]."""
 
     rows: Indices
     sizes: Indices
@@ -28,38 +31,8 @@ class Assignment(NamedTuple):
     """Rows that may go at `position` in S′. The first is the replacement."""
 
 
-def candidate_count(config: Config, available: int) -> int:
-    return min(SPARES if config.perturb == "extreme" else 1, available)
-
-
-def grid(config: Config, held: range) -> tuple[Indices, Indices]:
-    """Data constructions and workers, as coordinates that broadcast to [workers, constructions]."""
-    return np.arange(config.replicates.datasets), np.array(held)[:, None]
-
-
-def _positions(config: Config, held: range, sizes: Indices) -> Indices:
-    keys = randomness.keys(config.seed, Stream.REPLACEMENT, *grid(config, held))
-    return randomness.integers(keys, sizes)
-
-
-def shard_size(config: Config, count: int, workers: int) -> int:
-    most = count // workers - 1
-    if most < 1:
-        raise InputError(
-            f"workers={workers} is too many for {count:,} training rows, since each needs a row "
-            f"and a replacement. Use at most {count // 2:,}."
-        )
-    if (config.samples_per_worker or 0) > most:
-        raise InputError(
-            f"samples_per_worker={config.samples_per_worker} is more than the data has: "
-            f"{count:,} training rows give {workers} workers at most {most:,} each, beside one "
-            "replacement each. Lower samples_per_worker or workers."
-        )
-    return config.samples_per_worker or most
-
-
-def from_pool(train: Training, config: Config, workers: int, held: range) -> Assignment:
-    """Equal shards out of one table."""
+def partition_rows(train: TrainingRows, config: Config, workers: int, held: range) -> Assignment:
+    """Partition one table into equal shards, in the way that `data.partition` names."""
     size = shard_size(config, train.table.count, workers)
     classes = _classes(train.labels, config.data.partition)
     left = train.table.count - workers * size
@@ -81,6 +54,63 @@ def from_pool(train: Training, config: Config, workers: int, held: range) -> Ass
         return Assignment(rows, sizes, _positions(config, held, sizes), candidates)
     # In a shuffled shard the first place is as random as any, and it exists for every n.
     return Assignment(rows, sizes, np.zeros_like(sizes), candidates)
+
+
+def keep_given_partition(owners: GivenPartition, config: Config, held: range) -> Assignment:
+    """Each worker's shard and replacement out of its own rows, which keep their order."""
+    all_sizes = _owned_sizes(owners, config)
+    datasets = np.arange(config.replicates.datasets)[:, None]
+    sizes = np.repeat(all_sizes[held.start : held.stop, None], len(datasets), axis=1)
+    position = _positions(config, held, sizes)
+    rows = np.empty((*sizes.shape, all_sizes.max()), np.int64)
+    count = candidate_count(config, max(1, (owners.sizes - all_sizes).max()))
+    candidates = np.empty((*sizes.shape, count), np.int64)
+
+    for local, worker in enumerate(held):
+        own, size = owners.rows[worker], all_sizes[worker]
+        keys = randomness.keys(config.seed, Stream.SHARDS, datasets, worker, np.arange(len(own)))
+        shuffled = own[np.argsort(keys, axis=1)]
+        rows[local, :, :size] = np.sort(shuffled[:, :size], axis=1)
+        rows[local, :, size:] = rows[local, :, :1]
+        if worker in owners.changes:
+            position[local], candidates[local] = owners.changes[worker]
+        elif size < len(own):
+            candidates[local] = shuffled[:, -1 - np.arange(count) % (len(own) - size)]
+        else:
+            candidates[local] = own[position[local], None]
+    return Assignment(rows, sizes, position, candidates)
+
+
+def candidate_count(config: Config, available: int) -> int:
+    """How many possible replacements each shard gets: one, or more for `perturb=extreme`."""
+    return min(SPARES if config.perturb == "extreme" else 1, available)
+
+
+def grid(config: Config, held: range) -> tuple[Indices, Indices]:
+    """Data constructions and workers, as coordinates that broadcast to [workers, constructions]."""
+    return np.arange(config.replicates.datasets), np.array(held)[:, None]
+
+
+def shard_size(config: Config, count: int, workers: int) -> int:
+    """n: `samples_per_worker`, or the most that leaves each worker a replacement."""
+    most = count // workers - 1
+    if most < 1:
+        raise InputError(
+            f"workers={workers} is too many for {count:,} training rows, since each needs a row "
+            f"and a replacement. Use at most {count // 2:,}."
+        )
+    if (config.samples_per_worker or 0) > most:
+        raise InputError(
+            f"samples_per_worker={config.samples_per_worker} is more than the data has: "
+            f"{count:,} training rows give {workers} workers at most {most:,} each, beside one "
+            "replacement each. Lower samples_per_worker or workers."
+        )
+    return config.samples_per_worker or most
+
+
+def _positions(config: Config, held: range, sizes: Indices) -> Indices:
+    keys = randomness.keys(config.seed, Stream.REPLACEMENT, *grid(config, held))
+    return randomness.integers(keys, sizes)
 
 
 def _classes(labels: NDArray[Any] | None, partition: str) -> Indices:
@@ -108,39 +138,39 @@ def _split(
     rng: np.random.Generator,
 ) -> tuple[Indices, Indices]:
     """Every worker's shard, and the other rows, which start with each worker's replacement."""
-    dealt = workers * size
+    total = workers * size
     if config.data.partition == "iid":
-        # Dealt like cards, with replacements from the bottom: a larger n only extends each shard.
-        return order[:dealt].reshape(size, workers).T, order[dealt:][::-1]
+        # Round-robin, with replacements from the end, so that a larger n only extends each shard.
+        return order[:total].reshape(size, workers).T, order[total:][::-1]
     if config.data.partition == "contiguous":
-        return np.arange(dealt).reshape(workers, size), order[order >= dealt]
+        return np.arange(total).reshape(workers, size), order[order >= total]
 
-    # Only the division is skewed. All shards together stay a fair sample, like the test rows.
-    pool, others = np.split(order, [dealt + workers])
-    pool = pool[np.argsort(classes[pool], kind="stable")]
+    # Only the partition is skewed. All shards together stay a fair sample, like the test rows.
+    used, others = np.split(order, [total + workers])
+    used = used[np.argsort(classes[used], kind="stable")]
     if config.data.partition == "dirichlet":
-        pool = pool[_skewed(np.bincount(classes[pool]), workers, config.data.alpha, rng)]
-    owned = rng.permuted(pool.reshape(workers, size + 1), axis=1)
+        used = used[_skewed(np.bincount(classes[used]), workers, config.data.alpha, rng)]
+    owned = rng.permuted(used.reshape(workers, size + 1), axis=1)
     return owned[:, :size], np.concatenate([owned[:, size], others])
 
 
-def _skewed(supply: Indices, workers: int, alpha: float, rng: np.random.Generator) -> Indices:
+def _skewed(counts: Indices, workers: int, alpha: float, rng: np.random.Generator) -> Indices:
     """An order of rows sorted by class, whose equal runs have Dirichlet class proportions."""
-    supply = supply[supply > 0]
-    total = int(supply.sum())
-    wanted = rng.multinomial(total // workers, _class_mixes(supply / total, workers, alpha, rng))
-    wish = np.repeat(np.tile(np.arange(len(supply)), workers), wanted.ravel())
+    counts = counts[counts > 0]
+    total = int(counts.sum())
+    wanted = rng.multinomial(total // workers, _class_mixes(counts / total, workers, alpha, rng))
+    requested = np.repeat(np.tile(np.arange(len(counts)), workers), wanted.ravel())
 
-    # Places queue for their class in random order; those that come too late take what is left.
-    queue = rng.permutation(total)
-    queue = queue[np.argsort(wish[queue], kind="stable")]
-    wish, demand = wish[queue], wanted.sum(axis=0)
-    turn = np.arange(total) - (np.cumsum(demand) - demand)[wish]
-    served = turn < supply[wish]
-    taken = ((np.cumsum(supply) - supply)[wish] + turn)[served]
+    # Places get rows of their class in random order; when it runs out, they take what is left.
+    places = rng.permutation(total)
+    places = places[np.argsort(requested[places], kind="stable")]
+    requested, demand = requested[places], wanted.sum(axis=0)
+    rank = np.arange(total) - (np.cumsum(demand) - demand)[requested]
+    available = rank < counts[requested]
+    taken = ((np.cumsum(counts) - counts)[requested] + rank)[available]
     order = np.empty(total, np.int64)
-    order[queue[served]] = taken
-    order[queue[~served]] = rng.permutation(np.delete(np.arange(total), taken))
+    order[places[available]] = taken
+    order[places[~available]] = rng.permutation(np.delete(np.arange(total), taken))
     return order
 
 
@@ -159,32 +189,7 @@ def _class_mixes(
     return mix.T
 
 
-def from_owners(owners: Owners, config: Config, held: range) -> Assignment:
-    """Each worker's shard and replacement out of its own rows, which keep their order."""
-    all_sizes = _owned_sizes(owners, config)
-    datasets = np.arange(config.replicates.datasets)[:, None]
-    sizes = np.repeat(all_sizes[held.start : held.stop, None], len(datasets), axis=1)
-    position = _positions(config, held, sizes)
-    rows = np.empty((*sizes.shape, all_sizes.max()), np.int64)
-    count = candidate_count(config, max(1, (owners.sizes - all_sizes).max()))
-    candidates = np.empty((*sizes.shape, count), np.int64)
-
-    for local, worker in enumerate(held):
-        own, size = owners.rows[worker], all_sizes[worker]
-        keys = randomness.keys(config.seed, Stream.SHARDS, datasets, worker, np.arange(len(own)))
-        shuffled = own[np.argsort(keys, axis=1)]
-        rows[local, :, :size] = np.sort(shuffled[:, :size], axis=1)
-        rows[local, :, size:] = rows[local, :, :1]
-        if worker in owners.changes:
-            position[local], candidates[local] = owners.changes[worker]
-        elif size < len(own):
-            candidates[local] = shuffled[:, -1 - np.arange(count) % (len(own) - size)]
-        else:
-            candidates[local] = own[position[local], None]
-    return Assignment(rows, sizes, position, candidates)
-
-
-def _owned_sizes(owners: Owners, config: Config) -> Indices:
+def _owned_sizes(owners: GivenPartition, config: Config) -> Indices:
     wanted, most = config.samples_per_worker, owners.sizes - owners.hold_back
     if most.min() < (wanted or 1):
         remedy = "Lower samples_per_worker" if most.min() > 0 else "Merge it with another"

@@ -1,4 +1,8 @@
-"""From a source to what one process keeps: its workers' part of S, S′ and the test rows."""
+"""Making S and the neighbouring data S′, and keeping one process's part of them as tensors.
+
+S′ is S with one row replaced in each shard that `perturb` selects. `partitions` picks the rows,
+and `metrics.extreme` later searches the spare ones for `perturb=extreme`.
+"""
 
 import math
 from dataclasses import replace
@@ -10,12 +14,11 @@ from distsgda import randomness
 from distsgda._torch import pytree
 from distsgda.config import Config
 from distsgda.data import partitions, synthetic
-from distsgda.data.limits import require_memory
+from distsgda.data.checks import require_memory
 from distsgda.data.partitions import Assignment
-from distsgda.data.rows import Rows
-from distsgda.data.shards import Indices, Sample, Shards
-from distsgda.data.source import Source, Testing, Training
-from distsgda.data.tables import NO_ROWS, Table, is_sparse, materialise
+from distsgda.data.rows import NO_ROWS, Indices, Rows, Table, is_sparse, materialise
+from distsgda.data.shards import Sample, Shards
+from distsgda.data.source import Source, TestRows, TrainingRows
 from distsgda.randomness import Stream
 
 _LONG_ROW = 256
@@ -28,21 +31,21 @@ def make_shards(source: Source, config: Config, held: range) -> Shards:
     """The shards of the workers in `held`, which are the same whoever else is in it."""
     workers = config.workers or len(held)
     train, test = source.train, source.test
-    if not isinstance(train, Training):
+    if not isinstance(train, TrainingRows):
         draw = train
         train, assignment = synthetic.draw_shards(draw, config, workers, held)
         test = synthetic.draw_test(draw, config, workers, held)
     elif train.owners:
         longest = int(train.owners.sizes.max())
         _check_size(config, longest, held, shuffled=longest)
-        assignment = partitions.from_owners(train.owners, config, held)
+        assignment = partitions.keep_given_partition(train.owners, config, held)
     else:
         _check_size(config, partitions.shard_size(config, train.table.count, workers), held)
-        assignment = partitions.from_pool(train, config, workers, held)
+        assignment = partitions.partition_rows(train, config, workers, held)
 
     rows, sizes, position, candidates = assignment
     replaced = np.take_along_axis(rows, position[..., None], axis=-1)[..., 0]
-    perturbed = _chosen(config, workers, held) & (candidates[..., 0] != replaced)
+    perturbed = _perturbed_shards(config, workers, held) & (candidates[..., 0] != replaced)
     replacement = np.where(perturbed, candidates[..., 0], replaced)
     spares = candidates if config.perturb == "extreme" else candidates[..., :0]
 
@@ -50,7 +53,7 @@ def make_shards(source: Source, config: Config, held: range) -> Shards:
     needed[rows] = needed[replacement] = needed[spares] = True
     kept, renumbered = np.flatnonzero(needed), np.cumsum(needed) - 1
     batch = rows.shape[-1] if config.batch_size == "full" else int(config.batch_size)
-    table = _kept(train.table.only(kept), source, config, batch)
+    table = _to_tensors(train.table.only(kept), source, config, batch)
     _check_padding(table, train.origin[kept], config, len(held) * batch)
     rows = renumbered[rows]
     present = np.arange(rows.shape[-1]) < sizes[..., None]
@@ -73,7 +76,7 @@ def make_shards(source: Source, config: Config, held: range) -> Shards:
     )
 
 
-def _kept(table: Table, source: Source, config: Config, batch: int) -> Rows:
+def _to_tensors(table: Table, source: Source, config: Config, batch: int) -> Rows:
     """The rows as tensors. Engines need one shape for all training batches, of `batch` rows."""
     blank = pytree.tree_leaves(table.take(NO_ROWS))
     row_bytes = sum(m.itemsize * math.prod(m.shape[1:]) for m in blank if not is_sparse(m))
@@ -104,19 +107,19 @@ def _check_padding(table: Rows, origin: Indices, config: Config, rows: int) -> N
 
 
 def _check_size(config: Config, size: int, held: range, shuffled: int = 0) -> None:
-    """`size` is the most rows in a shard, and `shuffled` the rows that are ordered to pick one."""
+    """Refuse index arrays too large for shards of `size` rows, picked among `shuffled`."""
     size = min(size, config.samples_per_worker or size)
     places = size + partitions.candidate_count(config, partitions.SPARES)
     require_memory(
         config.data,
         (len(held) * (3 * 8 * places + _SHARD_BYTES) + 4 * 8 * shuffled)
         * config.replicates.datasets,
-        f"Dealing {config.replicates.datasets:,} data constructions",
+        f"Partitioning {config.replicates.datasets:,} data constructions",
         "Lower replicates.datasets or samples_per_worker",
     )
 
 
-def _chosen(config: Config, workers: int, held: range) -> NDArray[np.bool_]:
+def _perturbed_shards(config: Config, workers: int, held: range) -> NDArray[np.bool_]:
     """The shards that `perturb` asks to change."""
     datasets, worker = partitions.grid(config, held)
     if config.perturb == "single":
@@ -126,7 +129,7 @@ def _chosen(config: Config, workers: int, held: range) -> NDArray[np.bool_]:
 
 
 def _positives(
-    source: Source, train: Training, assignment: Assignment, present: NDArray[np.bool_]
+    source: Source, train: TrainingRows, assignment: Assignment, present: NDArray[np.bool_]
 ) -> NDArray[np.int64] | None:
     if source.facts.positive_label is None or train.labels is None:
         return None
@@ -135,13 +138,13 @@ def _positives(
 
 
 def _test_sample(
-    test: Testing, source: Source, config: Config, workers: int, held: range
+    test: TestRows, source: Source, config: Config, workers: int, held: range
 ) -> Sample:
     if test.counts is None:
         edges = test.table.count * np.arange(held.start, held.stop + 1) // workers
     else:
         edges = np.cumsum([0, *test.counts])
     mine = np.arange(edges[0], edges[-1])
-    table = _kept(test.table.only(mine), source, config, 0)
+    table = _to_tensors(test.table.only(mine), source, config, 0)
     clusters = None if test.clusters is None else test.clusters[mine]
     return Sample(table, [np.arange(len(mine))], [test.weights[mine]], np.diff(edges), clusters)

@@ -1,4 +1,4 @@
-"""What one process keeps of the data: its workers' shards of S and S′, and some test rows."""
+"""`Shards`: what one process keeps of S, the neighbouring data S′ and the test rows."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -8,9 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from distsgda._torch import pytree
-from distsgda.data.rows import PADDED_ENTRIES, Batch, Rows, take
-
-Indices = NDArray[np.int64]
+from distsgda.data.rows import PADDED_ENTRIES, Batch, Indices, Rows, take
 
 
 @dataclass(frozen=True)
@@ -48,7 +46,10 @@ class Sample:
 
 @dataclass(frozen=True)
 class Shards:
-    """Index arrays have the shape [this process's workers, data constructions, …]."""
+    """The shards of S and S′ that one process's workers hold, as indices into a table of rows.
+
+    Index arrays have the shape [this process's workers, data constructions, …].
+    """
 
     table: Rows
     """Only the rows that these workers hold or may get as a replacement."""

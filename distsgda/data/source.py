@@ -1,4 +1,4 @@
-"""Data as users hand it over, and as it stands once it is read and checked."""
+"""The forms of data before it is partitioned: as given, as read from a file, and as a `Source`."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
@@ -8,11 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distsgda.data.facts import DataFacts
-from distsgda.data.rows import Batch
-from distsgda.data.shards import Indices
-from distsgda.data.tables import Table
+from distsgda.data.labels import Categories
+from distsgda.data.rows import Batch, Indices, Matrix, Table
 
 Draw = Callable[[np.random.Generator, int, int], Batch]
+
+COMMON = -1
+"""In place of a worker, the key of a file that every process reads."""
 
 
 @dataclass(frozen=True)
@@ -34,8 +36,31 @@ class Supplied:
 
 
 @dataclass(frozen=True)
-class Owners:
-    """Data that comes already divided among the workers."""
+class FileContents:
+    """The raw features and labels of one file or named set, with its group and site columns."""
+
+    name: str
+    features: Matrix
+    """Raw values. Sparse ones come from LIBSVM, and stand at the index that the file gives."""
+    labels: Categories
+    columns: list[str] | None = None
+    groups: Categories | None = None
+    sites: Categories | None = None
+    image_shape: tuple[int, int] | None = None
+    white: float | None = None
+    """The value of the brightest pixel."""
+    subset: Indices | None = None
+    """The rows that a train/test split left in this part. None is all of them."""
+
+    @property
+    def rows(self) -> Indices:
+        """The rows in use."""
+        return np.arange(len(self.labels.codes)) if self.subset is None else self.subset
+
+
+@dataclass(frozen=True)
+class GivenPartition:
+    """The rows of each worker, for data that comes partitioned: by file, site or `shards`."""
 
     sizes: Indices
     """The rows that each worker owns, for the workers of all processes."""
@@ -48,18 +73,20 @@ class Owners:
 
 
 @dataclass(frozen=True)
-class Training:
-    """The rows from which shards are dealt. Arrays have one entry a row."""
+class TrainingRows:
+    """The rows that are partitioned into shards. Arrays have one entry a row."""
 
     table: Table
     origin: Indices
     labels: NDArray[Any] | None = None
-    owners: Owners | None = None
+    owners: GivenPartition | None = None
     clusters: Indices | None = None
 
 
 @dataclass(frozen=True)
-class Testing:
+class TestRows:
+    """The test rows, with the weight of each in the test figures."""
+
     table: Table
     weights: NDArray[np.float64]
     counts: Indices | None = None
@@ -67,7 +94,8 @@ class Testing:
     clusters: Indices | None = None
 
     @classmethod
-    def evenly(cls, table: Table) -> "Testing":
+    def evenly(cls, table: Table) -> "TestRows":
+        """Test rows that all weigh the same."""
         return cls(table, np.full(table.count, 1 / table.count))
 
 
@@ -84,12 +112,14 @@ class SourceNotes:
 
 @dataclass(frozen=True)
 class Source:
+    """A run's data, read, checked and normalised, but not yet partitioned into shards."""
+
     facts: DataFacts
     fingerprint: str
     """A hash of the content: the same on every rank, wherever the files lie."""
     description: str
-    train: Training | Draw
-    test: Testing | None = None
+    train: TrainingRows | Draw
+    test: TestRows | None = None
     preprocessing: dict[str, Any] = field(default_factory=dict)
     """JSON: what `prepare` needs to turn raw rows into the model's features."""
     private: bool = False
@@ -104,6 +134,7 @@ class Source:
 
 
 def describe(name: str, rows: int, facts: DataFacts) -> str:
+    """The data in one line, such as "w5a: 9,888 rows × 300 features, 2.8% positive"."""
     text = f"{name}: {rows:,} rows"
     if facts.image_shape:
         text += " of {}×{} pixels".format(*facts.image_shape)

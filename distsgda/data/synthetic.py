@@ -1,4 +1,4 @@
-"""Data that a problem draws for itself, from a generator keyed by construction and worker."""
+"""Synthetic data, which a problem draws from a generator keyed by data construction and worker."""
 
 import math
 from enum import IntEnum
@@ -9,12 +9,12 @@ import numpy as np
 from distsgda import randomness
 from distsgda._torch import pytree
 from distsgda.config import Config
-from distsgda.data import objects
+from distsgda.data import python_objects
+from distsgda.data.checks import require_memory
 from distsgda.data.facts import DataFacts
-from distsgda.data.limits import require_memory
 from distsgda.data.partitions import SPARES, Assignment, candidate_count, grid
-from distsgda.data.source import Draw, Source, Testing, Training
-from distsgda.data.tables import concatenate, digest, table_of
+from distsgda.data.rows import concatenate, digest, table_of
+from distsgda.data.source import Draw, Source, TestRows, TrainingRows
 from distsgda.errors import InputError
 from distsgda.randomness import Stream
 
@@ -22,17 +22,11 @@ _DEFAULT_SIZE = 100
 _TEST_ROWS = 2048
 
 
-class _Purpose(IntEnum):
-    SHARD = 0
-    SPARES = 1
-    TEST = 2
-
-
-def load_synthetic(draw: Draw, config: Config, workers: int) -> Source:
-    """No rows exist yet, so a few from the first and the last worker stand for the content."""
+def source_from_draw(draw: Draw, config: Config, workers: int) -> Source:
+    """A source with no rows yet. A few of the first and last worker's make its fingerprint."""
     probe = [_call(draw, np.uint64(0), worker, 4) for worker in (0, workers - 1)]
     size = config.samples_per_worker or _DEFAULT_SIZE
-    features, _ = objects.features_and_labels(probe[0])
+    features, _ = python_objects.features_and_labels(probe[0])
     return Source(
         DataFacts(features=None if features is None else features.shape[1]),
         digest(pytree.tree_leaves(probe)),
@@ -43,7 +37,8 @@ def load_synthetic(draw: Draw, config: Config, workers: int) -> Source:
 
 def draw_shards(
     draw: Draw, config: Config, workers: int, held: range
-) -> tuple[Training, Assignment]:
+) -> tuple[TrainingRows, Assignment]:
+    """The rows of the held workers, and their assignment to shards and replacements."""
     size, datasets = config.samples_per_worker or _DEFAULT_SIZE, config.replicates.datasets
     extra, cells = candidate_count(config, SPARES) - 1, len(held) * datasets
     row_bytes = sum(
@@ -71,14 +66,20 @@ def draw_shards(
     origin[rows] = worker * size + np.arange(size)
     origin[candidates] = workers * (size + np.arange(1 + extra)) + worker
     sizes = np.full(rows.shape[:2], size)
-    return Training(table, origin), Assignment(rows, sizes, np.zeros_like(sizes), candidates)
+    return TrainingRows(table, origin), Assignment(rows, sizes, np.zeros_like(sizes), candidates)
 
 
-def draw_test(draw: Draw, config: Config, workers: int, held: range) -> Testing:
-    """The same number of rows from every worker, shared by all data constructions."""
+def draw_test(draw: Draw, config: Config, workers: int, held: range) -> TestRows:
+    """Test rows: the same number from every worker, shared by all data constructions."""
     each = math.ceil(_TEST_ROWS / workers)
     table = table_of(_draw_all(draw, config, held, _Purpose.TEST, 1, each))
-    return Testing(table, np.full(table.count, 1 / (each * workers)), np.full(len(held), each))
+    return TestRows(table, np.full(table.count, 1 / (each * workers)), np.full(len(held), each))
+
+
+class _Purpose(IntEnum):
+    SHARD = 0
+    SPARES = 1
+    TEST = 2
 
 
 def _draw_all(
@@ -92,13 +93,13 @@ def _draw_all(
             for key in own_keys
         ]
     )
-    objects.check_finite(rows, "the problem's draw", config.dtype)
-    return pytree.tree_map(lambda member: objects.cast(member, config.dtype), rows)
+    python_objects.check_finite(rows, "the problem's draw", config.dtype)
+    return pytree.tree_map(lambda member: python_objects.cast(member, config.dtype), rows)
 
 
 def _call(draw: Draw, key: np.uint64, worker: int, count: int) -> Any:
     rows = draw(np.random.default_rng(key), worker, count)
-    rows, got = objects.as_matrices(rows, "the problem's draw")
+    rows, got = python_objects.as_matrices(rows, "the problem's draw")
     if got != count:
         raise InputError(f"The problem's draw gave {got} rows when it was asked for {count}.")
     return rows

@@ -1,4 +1,4 @@
-"""From the `topology` settings to a network."""
+"""`build`: from the `topology` settings to a `Network`."""
 
 from __future__ import annotations
 
@@ -7,9 +7,7 @@ from typing import TYPE_CHECKING
 
 from distsgda.config.schema import TopologyConfig
 from distsgda.errors import InputError
-from distsgda.topology import files, graphs, spectrum, weights
-from distsgda.topology.network import Complete, Network, Static
-from distsgda.topology.sequences import Attendance, Gathering, Matchings, OnePeer, Thinned
+from distsgda.topology import graph_file, graphs, networks, spectrum
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -20,14 +18,14 @@ MOST_WORKERS_ON_A_GRAPH = 2**17
 
 def build(
     config: TopologyConfig, workers: int, participation: float = 1.0, seed: int = 0
-) -> Network:
+) -> networks.Network:
     """The checked network. `participation` is the share of the workers who mix in a round."""
     _refuse_stray_options(config)
-    name, attendance = config.name, Attendance(workers, participation, seed)
+    name, sampler = config.name, networks.ParticipantSampler(workers, participation, seed)
     if name == "one_peer" and workers > 2:
-        return OnePeer(name, attendance)
+        return networks.OnePeerNetwork(name, sampler)
     if name == "matching" and workers > 2:
-        return Matchings(name, attendance)
+        return networks.RandomMatchingNetwork(name, sampler)
     if name not in ("complete", "one_peer", "matching"):
         if workers > MOST_WORKERS_ON_A_GRAPH:
             raise InputError(
@@ -36,9 +34,11 @@ def build(
             )
         matrix = _static_matrix(config, workers, seed)
         if spectral := spectrum.of_matrix(matrix):
-            static = Static(name, matrix, spectral)
-            return static if attendance.is_full else Thinned(static, attendance)
-    return Complete(name, workers) if attendance.is_full else Gathering(name, attendance)
+            static = networks.StaticNetwork(name, matrix, spectral)
+            return static if sampler.is_full else networks.PartialStaticNetwork(static, sampler)
+    if sampler.is_full:
+        return networks.CompleteNetwork(name, workers)
+    return networks.PartialCompleteNetwork(name, sampler)
 
 
 def count_workers(config: TopologyConfig) -> int | None:
@@ -57,9 +57,9 @@ def _refuse_stray_options(config: TopologyConfig) -> None:
 
 def _static_matrix(config: TopologyConfig, workers: int, seed: int) -> csr_array:
     if config.name == "random_regular":
-        return weights.metropolis(graphs.random_regular(workers, config.degree, seed), workers)
+        return graphs.metropolis(graphs.random_regular(workers, config.degree, seed), workers)
     if config.name != "file":
-        return weights.metropolis(graphs.BY_NAME[config.name](workers), workers)
+        return graphs.metropolis(graphs.BY_NAME[config.name](workers), workers)
     matrix = _read_file(config)
     if (count := matrix.shape[0]) != workers:
         raise InputError(
@@ -72,4 +72,4 @@ def _static_matrix(config: TopologyConfig, workers: int, seed: int) -> csr_array
 def _read_file(config: TopologyConfig) -> csr_array:
     if config.path is None:
         raise InputError("topology=file needs a matrix or an edge list: set topology.path=FILE.")
-    return files.read(Path(config.path).expanduser())
+    return graph_file.read(Path(config.path).expanduser())

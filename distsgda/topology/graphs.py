@@ -1,7 +1,13 @@
-"""The named graphs, as lists of links. A link may repeat, or join a worker to itself."""
+"""The named graphs as lists of links, and the sparse mixing matrices W that are made of links.
+
+A link may repeat, or join a worker to itself. SciPy loads only when a matrix is asked for.
+"""
+
+from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,11 +15,18 @@ from numpy.typing import NDArray
 from distsgda import randomness
 from distsgda.errors import InputError
 
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+
 Links = NDArray[np.int64]
 """Pairs of workers, in the shape [links, 2]."""
+Indices = NDArray[np.int64]
+Values = NDArray[np.float64]
 
 MOST_LINK_ENDS = 2**24
-"""Of workers × degree in a random graph, which networkx holds as Python objects."""
+"""The limit on workers × degree in a random graph, which networkx holds as Python objects."""
+MOST_ENTRIES = 2**27
+"""The most entries of a matrix W that is stored whole."""
 
 
 def ring(workers: int) -> Links:
@@ -31,6 +44,7 @@ def star(workers: int) -> Links:
 
 
 def meshgrid(workers: int) -> Links:
+    """A rectangular grid, without links around its edges."""
     grid = _grid(workers)
     return np.concatenate([_join(lines[:-1], lines[1:]) for lines in (grid, grid.T)])
 
@@ -43,11 +57,6 @@ def torus(workers: int) -> Links:
 def hypercube(workers: int) -> Links:
     bits = range(count_bits("hypercube", workers))
     return np.array([across_bit(workers, bit) for bit in bits], np.int64).reshape(-1, 2)
-
-
-BY_NAME: dict[str, Callable[[int], Links]] = {
-    graph.__name__: graph for graph in (ring, exponential, star, meshgrid, torus, hypercube)
-}
 
 
 def random_regular(workers: int, degree: int | None, seed: int) -> Links:
@@ -90,9 +99,62 @@ def count_bits(name: str, workers: int) -> int:
 
 
 def across_bit(workers: int, bit: int) -> Links:
-    """Each worker with that bit clear, and the one that has it set."""
+    """Links between the workers whose numbers differ in this bit alone."""
     halves = np.arange(workers).reshape(-1, 2, 2**bit)
     return _join(halves[:, 0], halves[:, 1])
+
+
+def metropolis(links: Links, workers: int) -> csr_array:
+    """W with Metropolis weights: 1/(1 + the larger degree) a link, and the rest on the diagonal."""
+    loops = np.arange(workers).repeat(2).reshape(-1, 2)
+    entries = np.concatenate([links, links[:, ::-1], loops])
+    rows, columns = np.divmod(np.unique(entries[:, 0] * workers + entries[:, 1]), workers)
+    lengths = np.bincount(rows)
+    values = 1 / np.maximum(lengths[rows], lengths[columns])
+    # Summing what each link falls short by keeps a regular graph's weights all equal.
+    values[rows == columns] += np.bincount(rows, 1 / lengths[rows] - values)
+    return compressed(values, columns, lengths)
+
+
+def group_averages(groups: Indices, workers: int) -> csr_array:
+    """W in which the workers in each row of `groups` average, and the others keep their models."""
+    size = groups.shape[1]
+    members = np.sort(groups, axis=1)
+    lengths = np.ones(workers, np.int64)
+    lengths[members] = size
+    columns = np.arange(workers).repeat(lengths)
+    starts = lengths.cumsum() - lengths
+    columns[starts[members][:, :, None] + np.arange(size)] = members[:, None, :]
+    return compressed((1 / lengths).repeat(lengths), columns, lengths)
+
+
+def compressed(values: Values, columns: Indices, lengths: Indices) -> csr_array:
+    """The square matrix whose rows have the given numbers of entries."""
+    from scipy.sparse import csr_array
+
+    starts = np.concatenate(([0], lengths.cumsum()))
+    return csr_array((values, columns, starts), shape=(len(lengths), len(lengths)))
+
+
+def entries_with_diagonal(matrix: csr_array) -> tuple[Indices, Indices, Values]:
+    """Rows, columns and values, in order, with a place for each diagonal entry even if it is 0."""
+    from scipy.sparse import eye_array
+
+    places = (matrix + eye_array(matrix.shape[0], format="csr")).sorted_indices().tocoo()
+    rows, columns = places.row.astype(np.int64), places.col.astype(np.int64)
+    return rows, columns, matrix[rows, columns]
+
+
+def laplacian(matrix: csr_array) -> csr_array:
+    """The Laplacian of the graph with these link weights. The diagonal of `matrix` cancels."""
+    from scipy.sparse import diags_array
+
+    return diags_array(matrix.sum(axis=1), format="csr") - matrix
+
+
+BY_NAME: dict[str, Callable[[int], Links]] = {
+    graph.__name__: graph for graph in (ring, exponential, star, meshgrid, torus, hypercube)
+}
 
 
 def _grid(workers: int) -> NDArray[np.int64]:

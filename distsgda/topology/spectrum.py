@@ -1,4 +1,4 @@
-"""λ: the most that mixing leaves of a disagreement, which is a vector whose entries sum to 0."""
+"""Computing λ = ‖W − 11ᵀ/m‖₂, the most that mixing leaves of a vector whose entries sum to 0."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _RESIDUAL = 1e-11
 
 
 def of_matrix(matrix: csr_array) -> float:
-    """‖W − 11ᵀ/m‖₂."""
+    """λ of a fixed W."""
     return of_square(lambda v: matrix @ (matrix @ v), matrix.shape[0])
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from data_helpers import by_worker, dealt, from_file, in_processes, settings, weighted_rows
+from data_helpers import by_worker, from_file, in_processes, load_shards, settings, weighted_rows
 
 from distsgda.data import prepare
 from distsgda.errors import InputError
@@ -137,7 +137,7 @@ def test_a_bad_file_names_its_cause(write, name, content, data, cause):
 
 def test_a_path_that_would_be_ignored_or_is_missing_is_refused(tmp_path):
     with pytest.raises(InputError, match="Add data=file"):
-        dealt(settings({"path": "a.csv"}))
+        load_shards(settings({"path": "a.csv"}))
     with pytest.raises(InputError, match="does not exist"):
         from_file(tmp_path / "a.csv")
 
@@ -236,7 +236,7 @@ def site_files(write):
 def test_one_file_a_worker_is_the_same_in_every_layout(site_files, write, shared_test):
     data = {"name": "file", "path": site_files[0].replace("0.csv", "*.csv")}
     config = settings(data | {"test_path": write("t.csv", CSV) if shared_test else None})
-    source, whole = dealt(config)
+    source, whole = load_shards(config)
     assert source.private and config.workers == 3
     assert whole.table.columns[0].mean(0).abs().max() < 1e-12
 

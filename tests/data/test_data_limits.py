@@ -12,7 +12,7 @@ import pyarrow.parquet
 import pytest
 import scipy.sparse
 import torch
-from data_helpers import dealt, from_file, settings
+from data_helpers import from_file, load_shards, settings
 from torch.utils.data import Dataset
 
 from distsgda._torch import pytree
@@ -118,7 +118,7 @@ def draw(rng, worker, count):
 )
 def test_objects_and_shards_that_cannot_fit_are_refused_at_once(given, data, others):
     with pytest.raises(InputError, match=TOO_LARGE):
-        dealt(settings({"max_gb": 1} | data, **others), Supplied(**given))
+        load_shards(settings({"max_gb": 1} | data, **others), Supplied(**given))
 
 
 def with_a_long_row():
@@ -130,7 +130,7 @@ def with_a_long_row():
 
 def test_one_long_row_does_not_lengthen_the_others():
     matrix = with_a_long_row()
-    _, shards = dealt(settings({"sparse": True}), Supplied(data=matrix, test_data=matrix))
+    _, shards = load_shards(settings({"sparse": True}), Supplied(data=matrix, test_data=matrix))
     weights = torch.from_numpy(np.random.default_rng(1).normal(size=(5000, 2)))
     expected = torch.from_numpy(matrix @ weights.numpy())
     order = torch.arange(400).flip(0)
@@ -144,7 +144,7 @@ def test_one_long_row_does_not_lengthen_the_others():
 def test_twins_are_compared_in_pieces_alike():
     matrix = with_a_long_row()
     sparse, dense = (
-        dealt(settings({"sparse": setting}, datasets=300), Supplied(data=matrix))[1].differs
+        load_shards(settings({"sparse": setting}, datasets=300), Supplied(data=matrix))[1].differs
         for setting in (True, False)
     )
     assert np.array_equal(sparse, dense) and 0 < sparse.sum() < sparse.size
@@ -153,4 +153,4 @@ def test_twins_are_compared_in_pieces_alike():
 def test_batches_that_a_long_row_makes_too_large_name_it():
     config = settings({"sparse": True, "max_gb": 0.05}, batch_size="full")
     with pytest.raises(InputError, match=r"5,000 values of row 7 .* Lower batch_size"):
-        dealt(config, Supplied(data=with_a_long_row()))
+        load_shards(config, Supplied(data=with_a_long_row()))

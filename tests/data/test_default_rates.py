@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from data_helpers import dealt, from_file, in_processes, settings
+from data_helpers import from_file, in_processes, load_shards, settings
 from sklearn.datasets import dump_svmlight_file
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
@@ -103,7 +103,7 @@ def test_one_file_a_worker_gives_one_choice_in_every_layout(tmp_path, kind):
     features, labels = table(kind, 90)
     paths = [saved(tmp_path / f"{w}.svm", features[w::3], labels[w::3]) for w in range(3)]
     config = settings({"name": "file", "path": paths})
-    whole = dealt(config)[0]
+    whole = load_shards(config)[0]
     assert whole.preprocessing["normalize"] != "l2"
     for future in in_processes(config, [range(1), range(1, 3)])[0]:
         source = future.result()[0]
@@ -114,7 +114,11 @@ def test_rows_of_length_one_keep_their_rates_whatever_the_test_rows():
     features, labels = table("heavy tails", 100)
     unit = features / np.linalg.norm(features, axis=1, keepdims=True)
     supplied = Supplied(data=(unit, labels), test_data=(100 * features, labels))
-    for facts in (dealt(settings(), supplied)[0].facts, dealt(settings())[0].facts, DataFacts()):
+    for facts in (
+        load_shards(settings(), supplied)[0].facts,
+        load_shards(settings())[0].facts,
+        DataFacts(),
+    ):
         assert (rate("auc", facts), rate("robust_logistic", facts)) == (0.1, 1.0)
 
 
@@ -122,7 +126,7 @@ def test_rows_of_length_one_keep_their_rates_whatever_the_test_rows():
 def test_ten_times_longer_rows_get_a_hundredth_of_the_rate(problem):
     features, labels = table("heavy tails", 100)
     short, long = (
-        rate(problem, dealt(settings(), Supplied(data=(k * features, labels)))[0].facts)
+        rate(problem, load_shards(settings(), Supplied(data=(k * features, labels)))[0].facts)
         for k in (1, 10)
     )
     assert long == pytest.approx(short / 100) and long == float(f"{long:.2g}")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from data_helpers import dealt, settings
+from data_helpers import load_shards, settings
 from sklearn.datasets import load_digits, load_svmlight_file
 from sklearn.preprocessing import normalize
 
@@ -46,13 +46,13 @@ def server(tmp_path, monkeypatch):
 
 def test_digits_serve_both_problems():
     pixels, digits = load_digits(return_X_y=True)
-    _, rows = dealt(settings())
+    _, rows = load_shards(settings())
     np.testing.assert_allclose(rows.table.columns[0], normalize(pixels[rows.origin]))
     assert rows.table.columns[1].tolist() == (digits[rows.origin] >= 5).tolist()
-    _, threes = dealt(settings({"positive": 3}))
+    _, threes = load_shards(settings({"positive": 3}))
     assert threes.table.columns[1].tolist() == (digits[threes.origin] == 3).tolist()
 
-    source, images = dealt(settings({"form": "images"}))
+    source, images = load_shards(settings({"form": "images"}))
     assert source.facts.image_shape == (8, 8) and images.positives is None
     assert np.array_equal(images.table.columns[0], pixels[images.origin] / 8 - 1)
     assert np.array_equal(images.table.columns[1], digits[images.origin])
@@ -60,7 +60,7 @@ def test_digits_serve_both_problems():
 
 def test_w5a_is_dense_and_reads_as_the_general_reader_does():
     paths = real("w5a"), real("w5a.t")
-    source, shards = dealt(settings({"name": "w5a"}))
+    source, shards = load_shards(settings({"name": "w5a"}))
     assert source.description == "w5a: 9,888 rows × 300 features, 2.8% positive"
     for path, table in zip(paths, (shards.table, shards.test.table), strict=True):
         features, labels = load_svmlight_file(path)
@@ -72,7 +72,7 @@ def test_mnist_starts_with_its_known_digits():
     for part in ("train", "t10k"):
         real(f"mnist/{part}-images-idx3-ubyte.gz"), real(f"mnist/{part}-labels-idx1-ubyte.gz")
     data = {"name": "mnist", "form": "images", "partition": "contiguous"}
-    _, shards = dealt(settings(data, workers=100, samples_per_worker=5), held=range(1))
+    _, shards = load_shards(settings(data, workers=100, samples_per_worker=5), held=range(1))
     pixels, digits = shards.table.columns
     assert digits[:5].tolist() == [5, 0, 4, 1, 9]
     assert shards.test.table.columns[1][:5].tolist() == [7, 2, 1, 0, 4]
@@ -81,7 +81,7 @@ def test_mnist_starts_with_its_known_digits():
 
 def test_other_libsvm_sets_need_only_their_path():
     for path in real("libsvm").iterdir():
-        source, _ = dealt(settings({"name": "file", "path": str(path)}))
+        source, _ = load_shards(settings({"name": "file", "path": str(path)}))
         features, labels = load_svmlight_file(path)
         assert source.facts.features == features.shape[1]
         assert source.facts.positive_rate == pytest.approx(np.mean(labels == max(labels)), abs=0.01)

@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from data_helpers import by_worker, dealt, settings, weighted_rows
+from data_helpers import by_worker, load_shards, settings, weighted_rows
 
 from distsgda._torch import pytree
 from distsgda.data import Supplied
@@ -21,7 +21,7 @@ EVERY_KIND = [*((p, NUMBERED) for p in PARTITIONS), ("iid", OWNED), ("iid", DRAW
 
 def shards_of(supplied=NUMBERED, partition="iid", held=None, alpha=0.5, **others):
     config = settings({"partition": partition, "alpha": alpha}, **{"workers": 5} | others)
-    return dealt(config, supplied, held)[1]
+    return load_shards(config, supplied, held)[1]
 
 
 @pytest.mark.parametrize("perturb", ["per_worker", "single", "extreme"])

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 import scipy.sparse
 import torch
-from data_helpers import by_worker, dealt, settings
+from data_helpers import by_worker, load_shards, settings
 from torch.utils.data import ChainDataset, Dataset, Subset, TensorDataset
 
 from distsgda.data import Supplied, prepare
@@ -26,7 +26,7 @@ class Jittered(Dataset):
 
 def test_batches_keep_their_form_and_floats_take_the_dtype():
     data = {"image": X.numpy().reshape(30, 2, 2), "pair": (Y, X[:, 0].bfloat16())}
-    _, shards = dealt(settings(dtype="float32"), Supplied(data=data))
+    _, shards = load_shards(settings(dtype="float32"), Supplied(data=data))
     batch, origin = shards.table.columns, shards.origin
     assert torch.equal(batch["image"], X[origin].reshape(-1, 2, 2).float())
     assert torch.equal(batch["pair"][0], Y[origin])
@@ -34,18 +34,21 @@ def test_batches_keep_their_form_and_floats_take_the_dtype():
 
 
 def test_a_pair_gives_facts_and_stays_as_it_is():
-    source, shards = dealt(settings(), Supplied(data=(X, Y), test_data=(2 * X, Y)))
+    source, shards = load_shards(settings(), Supplied(data=(X, Y), test_data=(2 * X, Y)))
     facts = source.facts
     assert (facts.features, facts.positive_label, facts.positive_rate) == (4, 4.0, 1 / 3)
     assert facts.largest_row_norm == pytest.approx(2 * X.norm(dim=1).max().item())
     assert torch.equal(shards.table.columns[0], X[shards.origin])
-    assert dealt(settings({"positive": 2}), Supplied(data=(X, Y)))[0].facts.positive_rate == 2 / 3
+    assert (
+        load_shards(settings({"positive": 2}), Supplied(data=(X, Y)))[0].facts.positive_rate
+        == 2 / 3
+    )
 
 
 def test_standardisation_is_fitted_on_training_rows_and_leaves_the_input_alone():
     given = X.clone()
     supplied = Supplied(data=(given, Y), test_data=(X + 5, Y))
-    source, shards = dealt(settings({"normalize": "standard"}), supplied)
+    source, shards = load_shards(settings({"normalize": "standard"}), supplied)
     tested = shards.test.table.columns[0]
     torch.testing.assert_close(tested, (X + 5 - X.mean(0)) / X.std(0, correction=0))
     assert torch.equal(prepare(source.preprocessing, X + 5), tested)
@@ -55,9 +58,9 @@ def test_standardisation_is_fitted_on_training_rows_and_leaves_the_input_alone()
 
 
 def test_a_dataset_gives_what_its_tensors_give():
-    plain = dealt(settings(), Supplied(data=(X, Y)))
+    plain = load_shards(settings(), Supplied(data=(X, Y)))
     for dataset in (TensorDataset(X, Y), Subset(TensorDataset(X, Y), range(30))):
-        source, shards = dealt(settings(), Supplied(data=dataset))
+        source, shards = load_shards(settings(), Supplied(data=dataset))
         assert (source.facts, source.fingerprint) == (plain[0].facts, plain[0].fingerprint)
         assert by_worker(shards) == by_worker(plain[1])
 
@@ -69,7 +72,7 @@ def test_a_random_dataset_is_the_same_in_every_layout_and_leaves_global_state():
         return random.random(), np.random.rand(), torch.rand(1).item()
 
     def shards(held=None):
-        return dealt(settings(workers=3), Supplied(data=Jittered()), held)[1]
+        return load_shards(settings(workers=3), Supplied(data=Jittered()), held)[1]
 
     assert next_draws(shards) == next_draws(lambda: None)
     assert by_worker(shards(range(2, 3))) == by_worker(shards())[2:]
@@ -81,7 +84,9 @@ def test_sparse_and_dense_rows_score_alike(normalize):
     matrix = scipy.sparse.coo_matrix((X * (X > 4)).numpy())
     weights = torch.arange(4.0, dtype=torch.float64)
     (_, dense), (source, sparse) = (
-        dealt(settings({"sparse": setting, "normalize": normalize}), Supplied(data=(matrix, Y)))
+        load_shards(
+            settings({"sparse": setting, "normalize": normalize}), Supplied(data=(matrix, Y))
+        )
         for setting in (None, True)
     )
     assert isinstance(sparse.table.columns[0], SparseColumn) and source.facts.sparse
@@ -95,12 +100,12 @@ def test_explicit_neighbours_are_used_as_given():
     changed = X[:5].clone()
     changed[3] = 9
     supplied = Supplied(shards=[X[:5], X[5:8]], neighbours=[changed, X[5:8]])
-    _, shards = dealt(settings(), supplied)
+    _, shards = load_shards(settings(), supplied)
     table = shards.table.columns
     assert torch.equal(table[shards.rows[0, 0]], X[:5])
     assert shards.position[0, 0] == 3 and (table[shards.replacement[0, 0]] == 9).all()
     assert shards.perturbed[:, 0].tolist() == shards.differs[:, 0].tolist() == [True, False]
-    assert not dealt(settings(perturb="none"), supplied)[1].differs.any()
+    assert not load_shards(settings(perturb="none"), supplied)[1].differs.any()
 
 
 @pytest.mark.parametrize("perturb", ["all", "single", "extreme", "none"])
@@ -109,7 +114,7 @@ def test_explicit_neighbours_are_used_as_given():
 )
 def test_turning_the_shadow_off_leaves_the_shards_as_they_are(given, perturb):
     watched, alone = (
-        dealt(settings(perturb=perturb, shadow=shadow), Supplied(**given))
+        load_shards(settings(perturb=perturb, shadow=shadow), Supplied(**given))
         for shadow in ("inline", "off")
     )
     assert watched[0].fingerprint == alone[0].fingerprint
@@ -119,10 +124,10 @@ def test_turning_the_shadow_off_leaves_the_shards_as_they_are(given, perturb):
 def test_shards_are_whole_without_a_replacement_which_is_other_data():
     no_twin = {"perturb": "none"}
     supplied = Supplied(shards=[X[:5], X[5:6]])
-    source, shards = dealt(settings(**no_twin), supplied)
+    source, shards = load_shards(settings(**no_twin), supplied)
     assert shards.sizes[:, 0].tolist() == [5, 1] and not shards.differs.any()
     supplied = Supplied(shards=[X[:5], X[5:8]])
-    whole, held_back = (dealt(settings(**s), supplied)[0].fingerprint for s in (no_twin, {}))
+    whole, held_back = (load_shards(settings(**s), supplied)[0].fingerprint for s in (no_twin, {}))
     assert whole != held_back != source.fingerprint
 
 
@@ -135,7 +140,9 @@ def test_dataframes_are_matched_by_column_name():
         first, second = (FRAME[:15], Y[:15]), (later[15:], Y[15:])
         return Supplied(None, (later, Y), [first, second], [(later[:15], Y[:15]), second])
 
-    (plain, _), (source, shards) = (dealt(settings(), given(later)) for later in (FRAME, TURNED))
+    (plain, _), (source, shards) = (
+        load_shards(settings(), given(later)) for later in (FRAME, TURNED)
+    )
     assert source.fingerprint == plain.fingerprint
     for rows in (TURNED, TURNED.assign(note="x"), pd.DataFrame(X.numpy()), X):
         assert torch.equal(prepare(source.preprocessing, rows), X)
@@ -149,7 +156,7 @@ def test_dataframes_are_matched_by_column_name():
 def test_dataframes_that_cannot_be_matched_are_refused(columns, cause):
     other = pd.DataFrame(1.0, range(30), columns.split())
     with pytest.raises(InputError, match=cause):
-        dealt(settings(), Supplied(data=FRAME, test_data=other))
+        load_shards(settings(), Supplied(data=FRAME, test_data=other))
 
 
 CLASSES = np.arange(300) % 10
@@ -157,7 +164,7 @@ CLASSES = np.arange(300) % 10
 
 def with_labels(train, test):
     pairs = ((np.ones((len(labels), 2)), labels) for labels in (train, test))
-    return dealt(settings(), Supplied(*pairs))[1]
+    return load_shards(settings(), Supplied(*pairs))[1]
 
 
 @pytest.mark.parametrize(
@@ -197,8 +204,10 @@ def test_the_fingerprint_follows_the_content():
     edited = X.clone()
     edited[17, 2] += 1e-12
     given = [{"data": X}, {"data": edited}, {"data": X, "test_data": X}, {"shards": X.split(15)}]
-    assert len({dealt(settings(), Supplied(**g))[0].fingerprint for g in given}) == len(given)
-    same = (dealt(settings(), Supplied(data=x))[0].fingerprint for x in (X, np.asfortranarray(X)))
+    assert len({load_shards(settings(), Supplied(**g))[0].fingerprint for g in given}) == len(given)
+    same = (
+        load_shards(settings(), Supplied(data=x))[0].fingerprint for x in (X, np.asfortranarray(X))
+    )
     assert len(set(same)) == 1
 
 
@@ -224,4 +233,4 @@ def test_the_fingerprint_follows_the_content():
 )
 def test_unusable_objects_name_their_cause(given, cause):
     with pytest.raises(InputError, match=cause):
-        dealt(settings(dtype="float32"), Supplied(**given))
+        load_shards(settings(dtype="float32"), Supplied(**given))

@@ -1,4 +1,4 @@
-"""Loading and dealing as the trainer does, in one process or in several."""
+"""Loading and partitioning as the trainer does, in one process or in several."""
 
 import json
 import threading
@@ -20,7 +20,7 @@ def settings(data=None, datasets=1, **others):
     )
 
 
-def dealt(config, supplied=None, held=None, gather=lambda value: [value]):
+def load_shards(config, supplied=None, held=None, gather=lambda value: [value]):
     supplied = supplied or Supplied()
     config.workers = config.workers or count_workers(config, supplied) or 2
     held = held or range(config.workers)
@@ -29,7 +29,7 @@ def dealt(config, supplied=None, held=None, gather=lambda value: [value]):
 
 
 def from_file(path, workers=None, **data):
-    return dealt(settings({"name": "file", "path": str(path)} | data, workers=workers))
+    return load_shards(settings({"name": "file", "path": str(path)} | data, workers=workers))
 
 
 def in_processes(config, layout):
@@ -45,7 +45,7 @@ def in_processes(config, layout):
             barrier.wait()
             return values
 
-        return dealt(config, held=layout[rank], gather=gather)
+        return load_shards(config, held=layout[rank], gather=gather)
 
     with ThreadPoolExecutor(len(layout)) as pool:
         return [pool.submit(process, rank) for rank in range(len(layout))], sent

@@ -14,7 +14,7 @@ from distsgda.config.fields import check_fields
 from distsgda.config.schema import TopologyConfig
 from distsgda.errors import InputError
 from distsgda.topology import build, count_workers
-from distsgda.topology.sequences import Attendance
+from distsgda.topology.networks import ParticipantSampler
 
 GROUP = sorted((Path(__file__).parents[2] / "conf" / "topology").glob("*.yaml"))
 NAMES = [path.stem for path in GROUP if path.stem != "file"]
@@ -185,11 +185,11 @@ def test_random_sequences_depend_on_seed_and_round_alone(name):
 
 
 def test_participants_keep_their_links_and_average_on_the_complete_graph():
-    present = Attendance(12, 0.5, seed=0).mask(3)
+    present = ParticipantSampler(12, 0.5, seed=0).mask(3)
     both, off_diagonal = np.outer(present, present), 1 - np.eye(12)
     assert (dense(make("complete", 12, 0.5), 3) == both / 6 + np.diag(~present)).all()
-    thinned, whole = dense(make("meshgrid", 12, 0.5), 3), dense(make("meshgrid", 12))
-    assert (thinned * off_diagonal == whole * both * off_diagonal).all()
+    partial, whole = dense(make("meshgrid", 12, 0.5), 3), dense(make("meshgrid", 12))
+    assert (partial * off_diagonal == whole * both * off_diagonal).all()
 
 
 def test_all_pairs_are_matched_equally_often():
@@ -204,7 +204,7 @@ def rate_over_every_draw(network, count, rounds, monkeypatch):
     for round in range(rounds, 0, -1):
         tables = []
         for drawn in choose(range(network.workers), count):
-            monkeypatch.setattr(Attendance, "draw", lambda *_, drawn=drawn: np.array(drawn))
+            monkeypatch.setattr(ParticipantSampler, "draw", lambda *_, drawn=drawn: np.array(drawn))
             tables.append(dense(network, round))
         energy = np.mean([table @ energy @ table for table in tables], axis=0)
     return np.linalg.norm(energy, 2) ** (0.5 / rounds)

@@ -1,4 +1,4 @@
-"""A source from the data objects that a user gives in Python."""
+"""Building a `Source` from the data, shards and neighbouring data that `train` is given."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,15 +9,13 @@ import numpy as np
 
 from distsgda._torch import pytree
 from distsgda.config import Config
-from distsgda.data import objects
+from distsgda.data import python_objects
+from distsgda.data.checks import require_features, require_memory
 from distsgda.data.facts import DataFacts
 from distsgda.data.labels import canonical, check_same_labels, choose_positive
-from distsgda.data.limits import require_features, require_memory
-from distsgda.data.naming import ColumnOrder
-from distsgda.data.norms import NormMeter, SquareNorms, with_norms
-from distsgda.data.scaling import Scaling
-from distsgda.data.source import Owners, Source, Supplied, Testing, Training, describe
-from distsgda.data.tables import (
+from distsgda.data.normalization import NormMeter, Scaling, SquareNorms, with_norms
+from distsgda.data.python_objects import ColumnOrder
+from distsgda.data.rows import (
     NO_ROWS,
     Matrix,
     Table,
@@ -27,15 +25,71 @@ from distsgda.data.tables import (
     longest_row,
     stays_sparse,
 )
+from distsgda.data.source import GivenPartition, Source, Supplied, TestRows, TrainingRows, describe
 from distsgda.errors import InputError
 
 _BOOKKEEPING_BYTES = 48
 """For each row: its label, its origin and its place in a shuffle."""
 
 
+def source_from_python(config: Config, supplied: Supplied, share: float) -> Source:
+    """The source that these objects make. This process holds a `share` of the workers."""
+    reader = _ObjectReader(config, share)
+    train, count = _training_rows(config, supplied, reader)
+    statistics = _RowStatistics()
+    train = replace(train, labels=statistics.read(train.table, "the data", config.dtype))
+    blank, test = train.table.take(NO_ROWS), None
+    if supplied.test_data is not None:
+        test = reader.table(supplied.test_data, "test_data")
+        labels = statistics.read(test, "test_data", config.dtype)
+        if train.labels is not None and labels is not None:
+            check_same_labels(train.labels[:count], labels, "test_data")
+            test = python_objects.with_label_type(test, labels, train.labels.dtype)
+        _check_form(test, blank, "test_data")
+
+    sparse = statistics.sparse_cells > 0 and stays_sparse(
+        config.data.sparse, statistics.sparse_cells, statistics.sparse_entries
+    )
+    first = pytree.tree_leaves(blank)[0]
+    if statistics.sparse_cells and not sparse:
+        require_features(config, first.shape[-1], int(statistics.sparse_cells * share))
+    tables = [train.table] if test is None else [train.table, test]
+    scaling, norms = _scaling(config, tables, count, sparse)
+    facts = DataFacts(image_shape=_image_shape(first) if config.data.form == "images" else None)
+    if scaling:
+        facts = replace(facts, features=scaling.width, sparse=bool(scaling.sparse))
+        own, *others = norms or statistics.norms
+        facts = with_norms(facts, own, SquareNorms.joined(others))
+    if train.labels is not None:
+        facts = _with_label_facts(facts, train.labels[:count], config)
+
+    def finish(chunk: Any) -> Any:
+        members, structure = pytree.tree_flatten(chunk)
+        if scaling and scaling.normalize != "none":
+            members[0] = scaling(members[0])
+        members = [m.toarray() if is_sparse(m) and not sparse else m for m in members]
+        return pytree.tree_unflatten(
+            [python_objects.cast(m, config.dtype) for m in members], structure
+        )
+
+    gives_floats = pytree.tree_leaves(finish(blank))[0].dtype.kind == "f"
+    preprocessing = scaling.to_json() | {"features": reader.order.names.get(0)} if scaling else {}
+    owners = train.owners
+    partition = owners and (owners.sizes.tolist(), owners.hold_back, owners.changes)
+    return Source(
+        facts,
+        digest([], statistics.fingerprint, count, partition),
+        describe("supplied data", count, facts),
+        replace(train, table=train.table.map(finish)),
+        None if test is None else TestRows.evenly(test.map(finish)),
+        preprocessing if gives_floats else {},
+        slots=statistics.slots,
+    )
+
+
 @dataclass
-class _Findings:
-    """What one pass over the rows learns. A Dataset is slow to read, so it gets no second."""
+class _RowStatistics:
+    """The hash, sparsity and norms of the rows, from one pass, since a Dataset is slow to read."""
 
     fingerprint: str = ""
     sparse_cells: int = 0
@@ -47,26 +101,26 @@ class _Findings:
     def read(self, table: Table, name: str, dtype: str) -> Matrix | None:
         """Check and note the table's rows, and return their labels."""
         labels: list[Matrix] = []
-        blank, _ = objects.features_and_labels(table.take(NO_ROWS))
+        blank, _ = python_objects.features_and_labels(table.take(NO_ROWS))
         done, meter = 0, NormMeter(0 if blank is None else blank.shape[1])
         for chunk in table.chunks():
             members = pytree.tree_leaves(chunk)
-            objects.check_finite(chunk, name, dtype, done)
+            python_objects.check_finite(chunk, name, dtype, done)
             self.fingerprint = digest(members, self.fingerprint)
             for member in filter(is_sparse, members):
                 self.sparse_cells += member.shape[0] * member.shape[1]
                 self.sparse_entries += member.nnz
                 self.slots = max(self.slots, longest_row(member))
-            features, own_labels = objects.features_and_labels(chunk)
+            features, own_labels = python_objects.features_and_labels(chunk)
             if features is not None:
-                meter.add(objects.cast(features, dtype))
+                meter.add(python_objects.cast(features, dtype))
             labels.append(own_labels)
             done += members[0].shape[0]
         self.norms.append(meter.result())
         return None if labels[0] is None else np.concatenate(labels)
 
 
-class _Intake:
+class _ObjectReader:
     """Turns one run's data objects into tables whose columns match, if there is room for them."""
 
     def __init__(self, config: Config, share: float) -> None:
@@ -75,14 +129,14 @@ class _Intake:
 
     def table(self, data: Any, name: str) -> Table:
         """The object's rows. Its size is judged from the first, before any other is read."""
-        table = objects.as_table(self.order.arrange(data, name), name)
+        table = python_objects.as_table(self.order.arrange(data, name), name)
         first = pytree.tree_leaves(table.take(np.arange(1)))
         for member in filter(is_sparse, first):
             require_features(self.config, member.shape[1], 0)
         self.needed += table.count * _BOOKKEEPING_BYTES
         remedy = "Give fewer rows"
-        if objects.is_dataset(data):
-            size = sum(objects.cast(member, self.config.dtype).nbytes for member in first)
+        if python_objects.is_dataset(data):
+            size = sum(python_objects.cast(member, self.config.dtype).nbytes for member in first)
             self.needed += table.count * size * self.share
             remedy = "A Dataset is read whole: give a Subset of it"
         require_memory(
@@ -91,75 +145,17 @@ class _Intake:
         return table
 
 
-def load_supplied(config: Config, supplied: Supplied, share: float) -> Source:
-    """Check and describe the objects. This process holds the part `share` of the workers."""
-    intake = _Intake(config, share)
-    train, count = _training(config, supplied, intake)
-    findings = _Findings()
-    train = replace(train, labels=findings.read(train.table, "the data", config.dtype))
-    blank, test = train.table.take(NO_ROWS), None
-    if supplied.test_data is not None:
-        test = intake.table(supplied.test_data, "test_data")
-        labels = findings.read(test, "test_data", config.dtype)
-        if train.labels is not None and labels is not None:
-            check_same_labels(train.labels[:count], labels, "test_data")
-            test = objects.with_label_type(test, labels, train.labels.dtype)
-        _check_form(test, blank, "test_data")
-
-    sparse = findings.sparse_cells > 0 and stays_sparse(
-        config.data.sparse, findings.sparse_cells, findings.sparse_entries
-    )
-    if findings.sparse_cells and not sparse:
-        require_features(
-            config, pytree.tree_leaves(blank)[0].shape[-1], int(findings.sparse_cells * share)
-        )
-    tables = [train.table] if test is None else [train.table, test]
-    scaling, norms = _scaling(config, tables, count, sparse)
-    facts = DataFacts(
-        features=scaling.width if scaling else None,
-        sparse=bool(scaling and scaling.sparse),
-        image_shape=_image_shape(pytree.tree_leaves(blank)[0])
-        if config.data.form == "images"
-        else None,
-    )
-    if scaling:
-        own, *others = norms or findings.norms
-        facts = with_norms(facts, own, SquareNorms.joined(others))
-    if train.labels is not None:
-        facts = _with_label_facts(facts, train.labels[:count], config)
-
-    def finish(chunk: Any) -> Any:
-        members, structure = pytree.tree_flatten(chunk)
-        if scaling and scaling.normalize != "none":
-            members[0] = scaling(members[0])
-        members = [m.toarray() if is_sparse(m) and not sparse else m for m in members]
-        return pytree.tree_unflatten([objects.cast(m, config.dtype) for m in members], structure)
-
-    gives_floats = pytree.tree_leaves(finish(blank))[0].dtype.kind == "f"
-    owners = train.owners
-    division = owners and (owners.sizes.tolist(), owners.hold_back, owners.changes)
-    return Source(
-        facts,
-        digest([], findings.fingerprint, count, division),
-        describe("supplied data", count, facts),
-        replace(train, table=train.table.map(finish)),
-        None if test is None else Testing.evenly(test.map(finish)),
-        scaling.to_json() | {"features": intake.order.names.get(0)}
-        if scaling and gives_floats
-        else {},
-        slots=findings.slots,
-    )
-
-
-def _training(config: Config, supplied: Supplied, intake: _Intake) -> tuple[Training, int]:
+def _training_rows(
+    config: Config, supplied: Supplied, reader: _ObjectReader
+) -> tuple[TrainingRows, int]:
     """The training rows, and how many they are without those that only an explicit S′ has."""
     if supplied.shards is None:
         if config.data.partition == "column":
             raise InputError("data.partition=column needs a file. In Python, pass shards=[...].")
-        table = intake.table(supplied.data, "data")
-        return Training(table, np.arange(table.count)), table.count
+        table = reader.table(supplied.data, "data")
+        return TrainingRows(table, np.arange(table.count)), table.count
 
-    tables = [intake.table(shard, f"shards[{i}]") for i, shard in enumerate(supplied.shards)]
+    tables = [reader.table(shard, f"shards[{i}]") for i, shard in enumerate(supplied.shards)]
     blank = tables[0].take(NO_ROWS)
     for worker, table in enumerate(tables):
         _check_form(table, blank, f"shards[{worker}]")
@@ -171,7 +167,7 @@ def _training(config: Config, supplied: Supplied, intake: _Intake) -> tuple[Trai
     if supplied.neighbours is not None:
         _check_neighbour_settings(config, supplied.neighbours, sizes.tolist())
         for worker, given in enumerate(supplied.neighbours):
-            neighbour = intake.table(given, f"neighbours[{worker}]")
+            neighbour = reader.table(given, f"neighbours[{worker}]")
             _check_form(neighbour, blank, f"neighbours[{worker}]")
             if len(changed := _changed_rows(tables[worker], neighbour, worker)):
                 changes[worker] = int(changed[0]), count + len(changes)
@@ -179,8 +175,8 @@ def _training(config: Config, supplied: Supplied, intake: _Intake) -> tuple[Trai
                 origins.append(changed)
     # `shadow` has no say: S must be the same whether or not S′ is trained.
     hold_back = config.perturb != "none" and supplied.neighbours is None
-    owners = Owners(sizes, rows, hold_back, changes)
-    return Training(chain(tables), np.concatenate(origins), owners=owners), count
+    owners = GivenPartition(sizes, rows, hold_back, changes)
+    return TrainingRows(chain(tables), np.concatenate(origins), owners=owners), count
 
 
 def _check_form(table: Table, blank: Any, name: str) -> None:
@@ -215,7 +211,7 @@ def _changed_rows(shard: Table, neighbour: Table, worker: int) -> Matrix:
         )
     everything = np.arange(shard.count)
     old, new = (pytree.tree_leaves(table.take(everything)) for table in (shard, neighbour))
-    objects.check_finite(new, f"neighbours[{worker}]", "float64")
+    python_objects.check_finite(new, f"neighbours[{worker}]", "float64")
     changed = np.unique(
         np.concatenate([(a != b).nonzero()[0] for a, b in zip(old, new, strict=True)])
     )
@@ -229,7 +225,7 @@ def _scaling(
 ) -> tuple[Scaling | None, list[SquareNorms]]:
     """The scaling of the feature matrix, if there is one, and each table's norms if they change."""
     normalize = config.data.normalize or "none"
-    blank, _ = objects.features_and_labels(tables[0].take(NO_ROWS))
+    blank, _ = python_objects.features_and_labels(tables[0].take(NO_ROWS))
     if blank is None:
         if normalize != "none":
             raise InputError(
@@ -241,11 +237,11 @@ def _scaling(
     if normalize == "none":
         return scaling, []
     features = [table.map(lambda chunk: pytree.tree_leaves(chunk)[0]) for table in tables]
-    scaling = scaling.fitted(count, partial(_survey, features[0].only(np.arange(count))))
-    return scaling, [scaling.norms(partial(_survey, table)) for table in features]
+    scaling = scaling.fitted(count, partial(_map_one, features[0].only(np.arange(count))))
+    return scaling, [scaling.norms(partial(_map_one, table)) for table in features]
 
 
-def _survey(table: Table, measure: Callable[[Table], Any]) -> list[Any]:
+def _map_one(table: Table, measure: Callable[[Table], Any]) -> list[Any]:
     return [measure(table)]
 
 

@@ -1,28 +1,29 @@
-"""A source of (features, labels) from the records of files or of a named set.
+"""Building a `Source` from files or a named set: matched columns, normalised rows, binary labels.
 
 One file and one file a worker take the same path: each figure is combined from aggregates of
 the files, in the order of the workers.
 """
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from distsgda.config import Config
-from distsgda.data import alignment
-from distsgda.data.columns import ColumnSizes, Survey, choose_normalization, needs_clipping
+from distsgda.data.checks import first_few, quote, require_features
 from distsgda.data.facts import DataFacts
-from distsgda.data.federation import COMMON, Federation
-from distsgda.data.labels import Label, choose_positive, ordered, other_labels, too_many
-from distsgda.data.limits import require_features
-from distsgda.data.messages import quote, some
-from distsgda.data.norms import SquareNorms, with_norms
-from distsgda.data.records import Records
-from distsgda.data.scaling import Scaling
-from distsgda.data.source import Owners, Source, Testing, Training, describe
-from distsgda.data.tables import (
+from distsgda.data.labels import Label, choose_positive, mismatch_error, ordered, too_many_error
+from distsgda.data.normalization import (
+    ColumnSizes,
+    MapTables,
+    Scaling,
+    SquareNorms,
+    choose_normalization,
+    needs_clipping,
+    with_norms,
+)
+from distsgda.data.rows import (
     Matrix,
     Table,
     chain,
@@ -32,34 +33,47 @@ from distsgda.data.tables import (
     stays_sparse,
     table_of,
 )
+from distsgda.data.source import (
+    COMMON,
+    FileContents,
+    GivenPartition,
+    Source,
+    TestRows,
+    TrainingRows,
+    describe,
+)
 from distsgda.errors import InputError
 
-Files = dict[int, Records]
+Files = dict[int, FileContents]
 """By worker, or under COMMON."""
+
+Gather = Callable[[Any], list[Any]]
 
 _MOST_SHARED_LABELS = 100
 
 
-def load_labelled(
-    config: Config, name: str, train: Files, test: Files, federation: Federation
+def source_from_files(
+    config: Config, name: str, train: Files, test: Files, gather: Gather | None = None
 ) -> Source:
-    def survey(measure: Callable[[Records], Any]) -> tuple[list[Any], list[Any]]:
-        return federation.survey(train, measure), federation.survey(test, measure)
+    """The source that these files make. `gather` is given if other processes hold files too."""
 
-    def survey_features(files: Files) -> Survey:
-        return lambda measure: federation.survey(files, lambda file: measure(_features(file)))
+    def per_file(measure: Callable[[FileContents], Any]) -> tuple[list[Any], list[Any]]:
+        return _per_file(train, measure, gather), _per_file(test, measure, gather)
 
-    known, unseen = survey(alignment.outline)
-    columns = alignment.agree(known + unseen)
+    def map_features(files: Files) -> MapTables:
+        return lambda measure: _per_file(files, lambda file: measure(_features(file)), gather)
+
+    known, unseen = per_file(_column_summary)
+    columns = _shared_columns(known + unseen)
     train, test = ({key: columns.arrange(f) for key, f in files.items()} for files in (train, test))
-    if federation.gather:
+    if gather:
         _check_shareable(config, [*train.values(), *test.values()])
-    known, unseen = survey(_summarise)
+    known, unseen = per_file(_summarise)
     count = sum(file["rows"] for file in known)
     example = next(iter(train.values()))
 
     scaling = _unfitted_scaling(config, example, known + unseen)
-    scaling, norms = _fitted(config, scaling, example, count, survey_features(train))
+    scaling, norms = _fitted(config, scaling, example, count, map_features(train))
     facts = DataFacts(columns.width, scaling.sparse)
     preprocessing = scaling.to_json() | {"features": columns.names, "base": columns.index_base}
     positive = None
@@ -68,26 +82,26 @@ def load_labelled(
     else:
         positive, negative, rate = _two_classes(config, name, known, unseen)
         facts = replace(facts, positive_rate=rate, positive_label=1.0)
-        facts = with_norms(facts, norms, scaling.norms(survey_features(test)))
+        facts = with_norms(facts, norms, scaling.norms(map_features(test)))
         preprocessing |= {"positive": positive, "negative": negative}
 
-    def labels(file: Records) -> Matrix:
+    def labels(file: FileContents) -> Matrix:
         if positive is None:
             return np.array(file.labels.values, np.int64)[file.labels.codes[file.rows]]
         return file.labels.among(positive)[file.rows].astype(config.dtype)
 
-    def table(file: Records) -> Table:
+    def table(file: FileContents) -> Table:
         features, own_labels = _features(file), labels(file)
         return Table(features.count, lambda rows: (scaling(features.take(rows)), own_labels[rows]))
 
-    training = Training(
+    training = TrainingRows(
         chain([table(file) for file in train.values()]),
         np.concatenate([file.rows for file in train.values()]),
         np.concatenate([labels(file) for file in train.values()]),
         _owners(config, train, [file["rows"] for file in known]),
         _clusters(train),
     )
-    testing = _testing(config, test, table, [file["rows"] for file in unseen])
+    testing = _test_rows(config, test, table, [file["rows"] for file in unseen])
     return Source(
         facts,
         digest([], *(file["digest"] for file in known + unseen), len(known)),
@@ -100,7 +114,28 @@ def load_labelled(
     )
 
 
-def _features(file: Records) -> Table:
+@dataclass(frozen=True)
+class _ColumnLayout:
+    """The feature columns that all files share, and their order."""
+
+    width: int
+    names: list[str] | None
+    index_base: int | None
+    """What LIBSVM files call the first feature. They do not say, so all must be seen to tell."""
+
+    def arrange(self, contents: FileContents) -> FileContents:
+        """The file with its features in this layout."""
+        features = contents.features
+        if self.index_base is not None:
+            entries = (features.data, features.indices - self.index_base, features.indptr)
+            features = type(features)(entries, shape=(features.shape[0], self.width))
+        elif self.names and contents.columns and contents.columns != self.names:
+            places = {name: place for place, name in enumerate(contents.columns)}
+            features = features[:, [places[name] for name in self.names]]
+        return replace(contents, features=features, columns=self.names)
+
+
+def _features(file: FileContents) -> Table:
     return table_of(file.features).only(file.rows)
 
 
@@ -109,15 +144,15 @@ def _clusters(files: Files) -> Matrix | None:
     return np.concatenate(codes) if len(codes) == len(files) else None
 
 
-def _check_shareable(config: Config, files: list[Records]) -> None:
-    """Label values are exchanged, so a column of names taken for the label must stop here."""
+def _check_shareable(config: Config, files: list[FileContents]) -> None:
+    """Refuse labels with many values, such as names, before processes exchange them."""
     is_binary = config.data.positive is None and config.data.form == "rows"
     for file in files:
         if len(file.labels.values) > (2 if is_binary else _MOST_SHARED_LABELS):
-            raise too_many(file.labels.values, file.name)
+            raise too_many_error(file.labels.values, file.name)
 
 
-def _summarise(file: Records) -> dict[str, Any]:
+def _summarise(file: FileContents) -> dict[str, Any]:
     rows, labels = file.rows, file.labels
     counts = np.bincount(labels.codes[rows], minlength=len(labels.values)).tolist()
     content = [file.features, labels.codes, rows, *([file.sites.codes] if file.sites else [])]
@@ -130,7 +165,9 @@ def _summarise(file: Records) -> dict[str, Any]:
     }
 
 
-def _unfitted_scaling(config: Config, example: Records, files: list[dict[str, Any]]) -> Scaling:
+def _unfitted_scaling(
+    config: Config, example: FileContents, files: list[dict[str, Any]]
+) -> Scaling:
     data, width = config.data, example.features.shape[1]
     if data.form == "images" and not example.white:
         raise InputError(
@@ -152,20 +189,20 @@ def _unfitted_scaling(config: Config, example: Records, files: list[dict[str, An
 
 
 def _fitted(
-    config: Config, scaling: Scaling, example: Records, count: int, survey: Survey
+    config: Config, scaling: Scaling, example: FileContents, count: int, map_tables: MapTables
 ) -> tuple[Scaling, SquareNorms]:
     """The scaling and the training rows' norms under it. The rows settle an unset `normalize`."""
     if config.data.form == "images":
-        return scaling.fitted(count, survey), SquareNorms()
+        return scaling.fitted(count, map_tables), SquareNorms()
     is_unset = config.data.normalize is None
     if is_unset and is_sparse(example.features):
-        sizes = ColumnSizes.measure(survey)
+        sizes = ColumnSizes.measure(map_tables)
         scaling = replace(scaling, normalize=choose_normalization(sizes, count))
-    scaling = scaling.fitted(count, survey)
-    norms = scaling.norms(survey)
+    scaling = scaling.fitted(count, map_tables)
+    norms = scaling.norms(map_tables)
     if is_unset and scaling.normalize == "standard" and needs_clipping(norms):
         scaling = replace(scaling, normalize="clipped")
-        norms = scaling.norms(survey)
+        norms = scaling.norms(map_tables)
     return scaling, norms
 
 
@@ -178,7 +215,7 @@ def _two_classes(
     values = ordered(value for value, _ in (train if data.test_path else train + test))
     positive = choose_positive(values, data.positive, name)
     if (tested := {value for value, _ in test}) - set(values):
-        raise other_labels("The test rows", tested, values)
+        raise mismatch_error("The test rows", tested, values)
     for part, counts in (("training", train), ("test", test)):
         if len({value in positive for value, _ in counts}) == 1:
             remedy = "Check data.test_path" if data.test_path else "Change data.test_fraction"
@@ -189,11 +226,11 @@ def _two_classes(
     return positive, [value for value in values if value not in positive], rate
 
 
-def _owners(config: Config, train: Files, sizes: list[int]) -> Owners | None:
+def _owners(config: Config, train: Files, sizes: list[int]) -> GivenPartition | None:
     if COMMON not in train:
         ends = np.cumsum([sizes[worker] for worker in train])
         rows = np.split(np.arange(ends[-1]), ends[:-1])
-        return Owners(np.array(sizes), dict(zip(train, rows, strict=True)))
+        return GivenPartition(np.array(sizes), dict(zip(train, rows, strict=True)))
     sites = train[COMMON].sites
     if config.data.partition != "column" or sites is None:
         return None
@@ -210,32 +247,83 @@ def _owners(config: Config, train: Files, sizes: list[int]) -> Owners | None:
             "sample and a replacement. Merge it with another site, or remove it."
         )
     rows = np.split(np.argsort(owner, kind="stable"), np.cumsum(counts)[:-1])
-    return Owners(counts, dict(enumerate(rows)))
+    return GivenPartition(counts, dict(enumerate(rows)))
 
 
-def _testing(
-    config: Config, test: Files, table: Callable[[Records], Table], sizes: list[int]
-) -> Testing | None:
-    """Workers weigh equally in S, so they must in the test rows too, or the gap would be biased."""
+def _test_rows(
+    config: Config, test: Files, table: Callable[[FileContents], Table], sizes: list[int]
+) -> TestRows | None:
+    """The test rows, in which workers weigh equally as in S, or the gap would be biased."""
     if not any(sizes):
         return None
     rows = chain([table(file) for file in test.values()])
     if COMMON not in test:
         own = np.array([sizes[worker] for worker in test])
-        return Testing(rows, 1 / (np.count_nonzero(sizes) * np.repeat(own, own)), counts=own)
+        return TestRows(rows, 1 / (np.count_nonzero(sizes) * np.repeat(own, own)), counts=own)
     sites = test[COMMON].sites
     if config.data.partition != "column" or sites is None:
-        return Testing.evenly(rows)
+        return TestRows.evenly(rows)
     owner = sites.codes[test[COMMON].rows]
     counts = np.bincount(owner)
-    return Testing(rows, 1 / (np.count_nonzero(counts) * counts[owner]))
+    return TestRows(rows, 1 / (np.count_nonzero(counts) * counts[owner]))
 
 
 def _remarks(config: Config, positive: list[Label] | None) -> str:
-    """What the user might not expect."""
+    """Additions to the data's description: the positive labels, and whether sites are mixed."""
     data, text = config.data, ""
     if positive and positive != [1]:
-        text += f" ({some(repr(value) for value in positive)})"
+        text += f" ({first_few(repr(value) for value in positive)})"
     if data.site is not None and data.partition != "column":
         text += "; sites are mixed (data.partition=column keeps them apart)"
     return text
+
+
+def _per_file(
+    files: Files, measure: Callable[[FileContents], Any], gather: Gather | None
+) -> list[Any]:
+    """`measure` of every process's files, in the order of the workers, whatever the layout.
+
+    Everything that leaves a process passes through here. Without `gather`, nothing does.
+    """
+    values = [[key, measure(file)] for key, file in files.items()]
+    if gather:
+        values = [pair for theirs in gather(values) for pair in theirs]
+    # Two processes hold each worker when the shadow is a group of its own.
+    by_key = {pair[0]: pair[1] for pair in values}
+    return [by_key[key] for key in sorted(by_key)]
+
+
+def _column_summary(contents: FileContents) -> dict[str, Any]:
+    """What `_shared_columns` needs to know about a file."""
+    features = contents.features
+    return {
+        "name": contents.name,
+        "width": int(features.shape[1]),
+        "columns": contents.columns,
+        "white": contents.white,
+        "base": int(np.min(features.indices, initial=1)) if is_sparse(features) else None,
+    }
+
+
+def _shared_columns(summaries: list[dict[str, Any]]) -> _ColumnLayout:
+    """The columns of the first file, which every other must have too."""
+    first = summaries[0]
+    for other in summaries[1:]:
+        pair = f"{first['name']} and {other['name']}"
+        if any(
+            (first[key] is None) != (other[key] is None) for key in ("base", "columns", "white")
+        ):
+            raise InputError(f"{pair} are different kinds of file. Save them in one format.")
+        if odd := sorted(set(first["columns"] or ()) ^ set(other["columns"] or ())):
+            raise InputError(
+                f"Only one of {pair} has the column {odd[0]!r}. Add it to the other, or to "
+                "data.drop."
+            )
+        if first["base"] is None and first["width"] != other["width"]:
+            raise InputError(
+                f"{pair} have {first['width']} and {other['width']} features. Give both the same."
+            )
+    if first["base"] is None:
+        return _ColumnLayout(first["width"], first["columns"], None)
+    base = min(file["base"] for file in summaries)
+    return _ColumnLayout(max(file["width"] for file in summaries) - base, None, base)

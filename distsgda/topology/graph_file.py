@@ -1,4 +1,4 @@
-"""The user's own graph: a mixing matrix or an edge list, as text or as a NumPy array."""
+"""Reading `topology=file`: a mixing matrix or an edge list, as text or as a NumPy array."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distsgda.errors import InputError
-from distsgda.topology import weights
+from distsgda.topology import graphs
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -44,8 +44,8 @@ def _load(path: Path) -> Table:
             raise InputError("is too large: the limit is 1 GiB. An edge list is smaller.")
         if path.suffix == ".npy":
             stored = np.lib.format.open_memmap(path, "r")
-            if stored.size > weights.MOST_ENTRIES:
-                raise InputError(f"has too many numbers: use at most {weights.MOST_ENTRIES:,}.")
+            if stored.size > graphs.MOST_ENTRIES:
+                raise InputError(f"has too many numbers: use at most {graphs.MOST_ENTRIES:,}.")
             table = np.array(stored).astype(float, casting="safe")
         else:
             with path.open(encoding="utf-8-sig") as file:
@@ -112,7 +112,7 @@ def _from_edges(table: Table) -> csr_array:
     if (gaps := np.flatnonzero(named != np.arange(len(named)))).size:
         fault = f"names worker {named[0]:.0f}" if named[0] < 0 else f"leaves out worker {gaps[0]}"
         raise InputError(f"the edge list {fault}: number the workers from 0, and link each one.")
-    return weights.metropolis(table.astype(np.int64), len(named))
+    return graphs.metropolis(table.astype(np.int64), len(named))
 
 
 def _from_matrix(table: Table) -> csr_array:

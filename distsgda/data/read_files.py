@@ -1,0 +1,240 @@
+"""Finding users' data files and reading them: LIBSVM and npz here, and tables by `read_csv`."""
+
+import glob
+import io
+import math
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.lib import format as npy
+
+from distsgda.config import Config
+from distsgda.config.schema import DataConfig, listed
+from distsgda.data.checks import (
+    COMPRESSED,
+    first_few,
+    first_unusable,
+    open_bytes,
+    quote,
+    require_room,
+    require_text_room,
+)
+from distsgda.data.labels import MISSING, Categories
+from distsgda.data.source import COMMON, FileContents
+from distsgda.errors import InputError
+
+_WORKER = "{worker}"
+_FORMATS = {".csv": "csv", ".tsv": "tsv", ".parquet": "parquet", ".pq": "parquet", ".npz": "npz"}
+_TABLES = ("csv", "tsv", "parquet")
+
+
+def read(path: Path, config: Config, training: bool) -> FileContents:
+    """The checked contents of one file, in the format that its suffix or `data.format` gives."""
+    kind = _format(path, config.data)
+    with _explained(path, kind):
+        if kind in _TABLES:
+            from distsgda.data import read_csv
+
+            contents = read_csv.read_table(path, kind, config.data, training)
+        else:
+            contents = (_read_npz if kind == "npz" else _read_libsvm)(path, config.data)
+    _check_values(contents, config.dtype)
+    return contents
+
+
+def locate(setting: Any, key: str, workers: int, held: range) -> dict[int, Path]:
+    """The paths of the files that this process may open, by worker or under COMMON."""
+    if not is_per_worker(setting):
+        return {COMMON: _path(setting)}
+    if isinstance(setting, str) and _WORKER in setting:
+        own = {worker: _path(setting.replace(_WORKER, str(worker))) for worker in held}
+        if absent := [path for path in own.values() if not path.exists()]:
+            raise InputError(
+                f"{absent[0]} does not exist, and workers={workers} needs it. Number the files "
+                "from 0, and set workers to their count."
+            )
+        return own
+    paths = _expand(setting)
+    if len(paths) != workers:
+        raise InputError(
+            f"{key} names {len(paths)} files, but workers={workers}. Give one file a worker."
+        )
+    return {worker: paths[worker] for worker in held}
+
+
+def is_per_worker(setting: Any) -> bool:
+    """Whether a path setting is a list, or a pattern with `*` or `{worker}`."""
+    return isinstance(setting, list | tuple) or "*" in str(setting) or _WORKER in str(setting)
+
+
+def count_files(setting: Any) -> int | None:
+    """The files in a list or `*` pattern. None for `{worker}`: other hosts may hold those."""
+    if not is_per_worker(setting) or _WORKER in str(setting):
+        return None
+    return len(_expand(setting))
+
+
+def count_sites(data: DataConfig) -> int | None:
+    """The number of values in the `data.site` column, if there is one file."""
+    if is_per_worker(data.path):
+        return None
+    from distsgda.data import read_csv
+
+    path = _path(data.path)
+    kind = _format(path, data)
+    with _explained(path, kind):
+        return read_csv.count_sites(path, kind, data)
+
+
+class _Lines(io.RawIOBase):
+    """A text file's lines for scikit-learn, whose errors do not say where it had got to."""
+
+    def __init__(self, text: io.TextIOBase, skipped: int) -> None:
+        self.text, self.skipped, self.number, self.line = text, skipped, 0, ""
+
+    def __iter__(self) -> Iterator[bytes]:
+        for self.number, self.line in enumerate(self.text, 1):  # noqa: B020
+            if self.number > self.skipped:
+                yield self.line.encode()
+
+
+def _path(setting: Any) -> Path:
+    return Path(str(setting)).expanduser()
+
+
+def _expand(setting: Any) -> list[Path]:
+    if isinstance(setting, list | tuple):
+        return [_path(entry) for entry in setting]
+    names = glob.glob(str(_path(setting)))  # noqa: PTH207 (Path.glob takes no absolute pattern)
+    if not names:
+        raise InputError(f"No file matches {setting}. Check the pattern.")
+    # Numbers are compared by value, so that site2 comes before site10.
+    names.sort(key=lambda name: (re.sub(r"\d+", lambda run: run[0].zfill(20), name), name))
+    return [Path(name) for name in names]
+
+
+def _format(path: Path, data: DataConfig) -> str:
+    plain = path.with_suffix("") if path.suffix.lower() in COMPRESSED else path
+    kind = data.format or _FORMATS.get(plain.suffix.lower(), "libsvm")
+    needs_table = ["drop", "group", "site"] + ["label", "features"] * (kind == "libsvm")
+    for key in needs_table:
+        if kind not in _TABLES and listed(getattr(data, key)):
+            raise InputError(
+                f"data.{key} names a column, but {path} is read as {kind}, which has none. "
+                "If it is a table, set data.format."
+            )
+    return kind
+
+
+@contextmanager
+def _explained(path: Path, kind: str) -> Iterator[None]:
+    """Turn what the readers' libraries raise into one message."""
+    if not path.is_file():
+        cause = "is a folder" if path.is_dir() else "does not exist"
+        raise InputError(
+            f"{path} {cause}. Set the path to a file, or to a pattern such as 'sites/*.csv'."
+        )
+    try:
+        yield
+    except InputError:
+        raise
+    except UnicodeError:
+        raise InputError(
+            f"{path} is not {kind} text in the encoding that data.encoding names. Set that "
+            "(cp1252 and utf-16 are usual on Windows), or data.format. Save a workbook as CSV."
+        ) from None
+    except (OSError, EOFError, ValueError, zlib.error, zipfile.BadZipFile) as error:
+        raise InputError(
+            f"Cannot read {path} as {kind}: {quote(error, 120)}. Check that the file is whole, "
+            "or set data.format."
+        ) from None
+
+
+def _check_values(contents: FileContents, dtype: str) -> None:
+    name, (rows, width) = contents.name, contents.features.shape
+    if not rows or not contents.features.size:
+        raise InputError(f"{name} has no {'features' if rows else 'rows'}. Check the file.")
+    if cell := first_unusable(contents.features, dtype):
+        row, column = cell
+        where = f"column {contents.columns[column]!r}" if contents.columns else f"feature {column}"
+        other = ", or add the column to data.drop" if contents.columns and width > 1 else ""
+        raise InputError(
+            f"{name}, data row {row + 1}: {where} is missing, infinite or too large for {dtype}. "
+            f"Fill it in or remove the row{other}."
+        )
+    if (missing := contents.labels.among(MISSING)).any():
+        raise InputError(
+            f"{name}, data row {missing.argmax() + 1}: the label is missing. "
+            "Fill it in or remove the row."
+        )
+
+
+def _read_libsvm(path: Path, data: DataConfig) -> FileContents:
+    require_text_room(path, data, weight=2)
+    import scipy.sparse
+    from sklearn.datasets import load_svmlight_file
+
+    with io.TextIOWrapper(open_bytes(path), data.encoding) as text:
+        lines = _Lines(text, data.skip_rows)
+        try:
+            features, labels = load_svmlight_file(lines, zero_based=True)
+        except UnicodeError:
+            raise
+        except (ValueError, OverflowError):
+            raise InputError(
+                f"{path}, line {lines.number}: {quote(lines.line.strip())} is not LIBSVM's "
+                "`label index:value …` with a numeric label and rising indices. Mend the line; for "
+                "a title set data.skip_rows, and for another kind of file data.format."
+            ) from None
+    return FileContents(str(path), scipy.sparse.csr_array(features), Categories.of(labels))
+
+
+def _read_npz(path: Path, data: DataConfig) -> FileContents:
+    with zipfile.ZipFile(path) as archive:
+        sizes = [_unpacked(archive, member) for member in archive.infolist()]
+    rows = max((rows for rows, _ in sizes), default=0)
+    require_room(path, 2 * rows, data, 3 * sum(size for _, size in sizes))
+    with np.load(path, allow_pickle=False) as arrays:
+        features = _array(arrays, path, "features", data.features, ["features", "X", "x"])
+        labels = _array(arrays, path, "label", data.label, ["labels", "label", "y", "Y"])
+    if features.dtype.kind not in "biuf":
+        raise InputError(f"The features in {path} are {features.dtype}. Save them as numbers.")
+    if features.ndim < 2 or labels.shape not in ((len(features),), (len(features), 1)):
+        raise InputError(
+            f"{path} has features of the shape {features.shape} and labels of {labels.shape}. "
+            "Save one row of features for each label."
+        )
+    labels = labels.astype(str) if labels.dtype.kind == "S" else labels
+    flat = features.reshape(len(features), np.prod(features.shape[1:]))
+    categories = Categories.of(labels.ravel())
+    if features.ndim != 3 or features.dtype != np.uint8:
+        return FileContents(str(path), flat, categories)
+    if data.form == "images" and not all(isinstance(value, int) for value in categories.values):
+        raise InputError(f"The labels of the images in {path} must be whole numbers.")
+    return FileContents(str(path), flat, categories, image_shape=features.shape[1:], white=255)
+
+
+def _unpacked(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> tuple[int, int]:
+    """An array's rows and bytes. NumPy allocates what the header says, whatever follows it."""
+    if not member.filename.endswith(".npy"):
+        return 0, member.file_size
+    with archive.open(member) as file:
+        major, _ = npy.read_magic(file)
+        read_header = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
+        shape, _, dtype = read_header(file)
+    return math.prod(shape[:1]), max(member.file_size, math.prod(shape) * dtype.itemsize)
+
+
+def _array(arrays: Any, path: Path, key: str, setting: Any, usual: list[str]) -> Any:
+    names = [name for name in map(str, listed(setting) or usual) if name in arrays]
+    if len(names) != 1:
+        raise InputError(
+            f"{path} has the arrays {first_few(map(repr, arrays))}. Set data.{key} to one of them."
+        )
+    return arrays[names[0]]
