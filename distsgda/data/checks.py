@@ -79,7 +79,7 @@ def first_unusable(matrix: Matrix, dtype: str) -> tuple[int, int] | None:
 
 
 def quote(value: Any, length: int = 40) -> str:
-    """A value from a file: short, printable, and marked so that `redact` can find it."""
+    """A value from a file: short, printable, and marked so that `errors.redact` can find it."""
     text = str(value).replace("”", '"')
     shown = repr(text[:length])[1:-1]
     return f"“{shown}{'…' * (len(text) > length)}”"

@@ -46,8 +46,8 @@ from distsgda.errors import InputError
 
 Files = dict[int, FileContents]
 """By worker, or under COMMON."""
-
 Gather = Callable[[Any], list[Any]]
+"""Gives every rank's value, from this rank's."""
 
 _MOST_SHARED_LABELS = 100
 

@@ -14,7 +14,6 @@ from distsgda.data.checks import require_features, require_memory
 from distsgda.data.facts import DataFacts
 from distsgda.data.labels import canonical, check_same_labels, choose_positive
 from distsgda.data.normalization import NormMeter, Scaling, SquareNorms, with_norms
-from distsgda.data.python_objects import ColumnOrder
 from distsgda.data.rows import (
     NO_ROWS,
     Matrix,
@@ -68,9 +67,8 @@ def source_from_python(config: Config, supplied: Supplied, share: float) -> Sour
         if scaling and scaling.normalize != "none":
             members[0] = scaling(members[0])
         members = [m.toarray() if is_sparse(m) and not sparse else m for m in members]
-        return pytree.tree_unflatten(
-            [python_objects.cast(m, config.dtype) for m in members], structure
-        )
+        members = [python_objects.cast(member, config.dtype) for member in members]
+        return pytree.tree_unflatten(members, structure)
 
     gives_floats = pytree.tree_leaves(finish(blank))[0].dtype.kind == "f"
     preprocessing = scaling.to_json() | {"features": reader.order.names.get(0)} if scaling else {}
@@ -124,7 +122,7 @@ class _ObjectReader:
     """Turns one run's data objects into tables whose columns match, if there is room for them."""
 
     def __init__(self, config: Config, share: float) -> None:
-        self.config, self.share, self.order = config, share, ColumnOrder()
+        self.config, self.share, self.order = config, share, python_objects.ColumnOrder()
         self.needed = 0.0
 
     def table(self, data: Any, name: str) -> Table:
@@ -250,7 +248,7 @@ def _image_shape(member: Matrix) -> tuple[int, int] | None:
 
 
 def _with_label_facts(facts: DataFacts, labels: Matrix, config: Config) -> DataFacts:
-    """Labels reach the loss as they were given. Only the facts say which one is positive."""
+    """The facts with the positive label and its rate. Labels reach the loss as they were given."""
     values = np.unique(labels).astype(float).tolist()
     if len(values) != 2 and config.data.positive is None:
         return facts

@@ -61,6 +61,34 @@ def count_workers(config: Config, supplied: Supplied) -> int | None:
     return read_files.count_files(config.data.path)
 
 
+def _load_files(config: Config, workers: int, held: range, gather: Gather) -> Source:
+    data = config.data
+    private = read_files.is_per_worker(data.path)
+    if private:
+        _check_divided(data, "one file a worker")
+    elif read_files.is_per_worker(data.test_path):
+        raise InputError("data.test_path names several files and data.path one. Give one of each.")
+
+    def read(key: str) -> Files:
+        paths = read_files.locate(getattr(data, key), f"data.{key}", workers, held)
+        return {part: read_files.read(path, config, key == "path") for part, path in paths.items()}
+
+    train = read("path")
+    if data.test_path is None:
+        train, test = _split(train, data)
+    else:
+        test = read("test_path")
+        pairs = [(file, test.get(part) or test[COMMON]) for part, file in train.items()]
+        _check_groups_apart(pairs)
+    name = f"{workers} files" if private else Path(train[COMMON].name).name
+    return source_from_files(config, name, train, test, gather if private else None)
+
+
+def _split(whole: Files, data: DataConfig) -> tuple[Files, Files]:
+    parts = {key: _hold_out(contents, data, key - COMMON) for key, contents in whole.items()}
+    return {key: p[0] for key, p in parts.items()}, {key: p[1] for key, p in parts.items()}
+
+
 def _hold_out(
     contents: FileContents, data: DataConfig, part: int
 ) -> tuple[FileContents, FileContents]:
@@ -101,34 +129,6 @@ def _check_groups_apart(pairs: Iterable[tuple[FileContents, FileContents]]) -> N
                 f"The group {quote(group)} has rows in {train.name} and in {test.name}. Keep it "
                 "in one, or name the column in data.drop instead of data.group."
             )
-
-
-def _load_files(config: Config, workers: int, held: range, gather: Gather) -> Source:
-    data = config.data
-    private = read_files.is_per_worker(data.path)
-    if private:
-        _check_divided(data, "one file a worker")
-    elif read_files.is_per_worker(data.test_path):
-        raise InputError("data.test_path names several files and data.path one. Give one of each.")
-
-    def read(key: str) -> Files:
-        paths = read_files.locate(getattr(data, key), f"data.{key}", workers, held)
-        return {part: read_files.read(path, config, key == "path") for part, path in paths.items()}
-
-    train = read("path")
-    if data.test_path is None:
-        train, test = _split(train, data)
-    else:
-        test = read("test_path")
-        pairs = [(file, test.get(part) or test[COMMON]) for part, file in train.items()]
-        _check_groups_apart(pairs)
-    name = f"{workers} files" if private else Path(train[COMMON].name).name
-    return source_from_files(config, name, train, test, gather if private else None)
-
-
-def _split(whole: Files, data: DataConfig) -> tuple[Files, Files]:
-    parts = {key: _hold_out(contents, data, key - COMMON) for key, contents in whole.items()}
-    return {key: p[0] for key, p in parts.items()}, {key: p[1] for key, p in parts.items()}
 
 
 def _check_divided(data: DataConfig, how: str) -> None:

@@ -172,7 +172,7 @@ def test_text_stays_text_when_the_stored_settings_are_read_again(given, text, mo
     Path("config.yaml").write_text(to_yaml(config))
     assert from_keywords(yaml.safe_load(to_yaml(config))) == config
     read = []
-    monkeypatch.setattr("distsgda.training.api.execute", read.append)
+    monkeypatch.setattr("distsgda.training.api.run_training", lambda given, **_: read.append(given))
     train.main(["--config-path", str(Path.cwd())])
     assert read[0].config == config
 

@@ -10,6 +10,7 @@ from distsgda._torch import pytree
 from distsgda.config import Config
 from distsgda.config.schema import DataConfig, ReplicatesConfig
 from distsgda.data import Supplied, count_workers, load, make_shards
+from distsgda.distributed.world import WorldGroup
 
 
 def settings(data=None, datasets=1, **others):
@@ -45,7 +46,11 @@ def in_processes(config, layout):
             barrier.wait()
             return values
 
-        return load_shards(config, held=layout[rank], gather=gather)
+        world = WorldGroup(10, alone=True)  # It shares errors, over the threads' gather.
+        world.rank, world.size, world._gather = rank, len(layout), gather
+        world.hosts, world._nodes = [0] * world.size, world._nodes * world.size
+        with world.sharing_errors():
+            return load_shards(config, held=layout[rank], gather=world.gather)
 
     with ThreadPoolExecutor(len(layout)) as pool:
         return [pool.submit(process, rank) for rank in range(len(layout))], sent
