@@ -1,4 +1,4 @@
-"""Loading and dealing as the trainer does, in one process or in several."""
+"""Loading and partitioning as the trainer does, in one process or in several."""
 
 import json
 import threading
@@ -10,6 +10,7 @@ from distsgda._torch import pytree
 from distsgda.config import Config
 from distsgda.config.schema import DataConfig, ReplicatesConfig
 from distsgda.data import Supplied, count_workers, load, make_shards
+from distsgda.distributed.world import WorldGroup
 
 
 def settings(data=None, datasets=1, **others):
@@ -20,7 +21,7 @@ def settings(data=None, datasets=1, **others):
     )
 
 
-def dealt(config, supplied=None, held=None, gather=lambda value: [value]):
+def load_shards(config, supplied=None, held=None, gather=lambda value: [value]):
     supplied = supplied or Supplied()
     config.workers = config.workers or count_workers(config, supplied) or 2
     held = held or range(config.workers)
@@ -29,7 +30,7 @@ def dealt(config, supplied=None, held=None, gather=lambda value: [value]):
 
 
 def from_file(path, workers=None, **data):
-    return dealt(settings({"name": "file", "path": str(path)} | data, workers=workers))
+    return load_shards(settings({"name": "file", "path": str(path)} | data, workers=workers))
 
 
 def in_processes(config, layout):
@@ -45,7 +46,11 @@ def in_processes(config, layout):
             barrier.wait()
             return values
 
-        return dealt(config, held=layout[rank], gather=gather)
+        world = WorldGroup(10, alone=True)  # It shares errors, over the threads' gather.
+        world.rank, world.size, world._gather = rank, len(layout), gather
+        world.hosts, world._nodes = [0] * world.size, world._nodes * world.size
+        with world.sharing_errors():
+            return load_shards(config, held=layout[rank], gather=world.gather)
 
     with ThreadPoolExecutor(len(layout)) as pool:
         return [pool.submit(process, rank) for rank in range(len(layout))], sent
