@@ -3,7 +3,7 @@
 from typing import Any
 
 from distsgda.errors import InputError
-from distsgda.studies.catalogue import named_studies
+from distsgda.studies import named_studies
 
 USAGE = """\
 Train many settings on all cores, and report how each factor matters.

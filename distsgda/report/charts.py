@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-from distsgda.report.labels import number
+from distsgda.report.style import number
 from distsgda.studies.record import Curve
 
 BOUND: dict[str, Any] = {"linestyle": (0, (1, 1.4)), "linewidth": 1.2}
@@ -56,6 +56,7 @@ class Panel:
         return max(ends, default=0) > LOGARITHMIC_SPAN * min(ends, default=0)
 
     def finish(self, logarithmic: bool = False) -> None:
+        """Choose the scale, and draw the intervals and the ticks."""
         ends, shown = np.abs(self._ends), np.array(self._shown)
         ends, signed = ends[ends > 0], bool((shown < 0).any())
         wide = len(ends) and (logarithmic or self.is_wide)
@@ -94,12 +95,13 @@ class Panel:
 
 
 def finish_alike(panels: Sequence[Panel]) -> None:
-    """Panels of one metric are all linear, or all logarithmic."""
+    """Finish one metric's panels, all linear or all logarithmic."""
     for panel in panels:
         panel.finish(logarithmic=any(each.is_wide for each in panels))
 
 
 def drawable(values: Any) -> np.ndarray:
+    """The values, with NaN for those too large to draw."""
     values = np.asarray(values, float)
     return np.where(np.abs(values) < LARGEST, values, np.nan)
 
@@ -115,9 +117,9 @@ def log_axis(axes: Axes, which: str) -> None:
 
 
 def linear_axis(axes: Axes, which: str, integer: bool = False) -> None:
-    axis, reach = getattr(axes, f"{which}axis"), np.abs(getattr(axes, f"get_{which}lim")()).max()
+    axis, extent = getattr(axes, f"{which}axis"), np.abs(getattr(axes, f"get_{which}lim")()).max()
     axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=integer, min_n_ticks=3))
-    axis.set_major_formatter(_formatter(powers=not 1e-3 < reach < 1e5))
+    axis.set_major_formatter(_formatter(powers=not 1e-3 < extent < 1e5))
 
 
 def _formatter(powers: bool) -> FuncFormatter:

@@ -13,13 +13,12 @@ import jinja2
 import matplotlib.style
 
 from distsgda.errors import InputError
-from distsgda.report import curve_figures, labels, level_figures, setup_figures
-from distsgda.report.run_figures import run_curves
-from distsgda.report.style import STYLE, Exhibit
+from distsgda.report import study_figures
+from distsgda.report.run_figures import graphs, label_mixes, pictures, run_curves
+from distsgda.report.style import STYLE, ReportFigure, metric_label, number
 from distsgda.runs.files import replacing, writing
 from distsgda.runs.folder import RunFolder
-from distsgda.runs.tables import AGGREGATE, METRICS
-from distsgda.studies.comparison import Part
+from distsgda.studies.comparison import PartAnalysis
 from distsgda.studies.manifest import MANIFEST
 from distsgda.studies.outcome import Study
 from distsgda.studies.record import Record
@@ -29,6 +28,7 @@ PIXELS_PER_INCH = 128
 
 
 def write_report(folder: Path) -> Path:
+    """Write `report.html` and the figures of a run's or a study's folder."""
     RunFolder(folder).refuse_links()
     if (folder / MANIFEST).exists():
         study = Study(folder)
@@ -37,41 +37,36 @@ def write_report(folder: Path) -> Path:
     record = Record(folder)
     if not record.summary:
         raise InputError(f"{folder} is no run or study: it has no summary.json or {MANIFEST}.")
-    for name in (METRICS, AGGREGATE) if record.status == "finished" else ():
-        RunFolder(folder).table(name, record.summary["round"])
-    if not (folder / AGGREGATE).exists() or record.table.empty:
+    if record.table.empty:
         raise InputError(f"{folder} holds no round yet: try again once the run has made one.")
-    exhibits = chain(
-        run_curves(record),
-        setup_figures.pictures(
-            {"": record}, "*.png", "Drawn by the worker average of replicate 0."
-        ),
-    )
-    setup = chain(setup_figures.graphs([record]), setup_figures.label_mixes([record]))
-    figures = {"figures": _saved(exhibits, folder, ""), "setup": _saved(setup, folder, "")}
+    caption = "Drawn by the worker average of replicate 0."
+    drawn = chain(run_curves(record), pictures({"": record}, "*.png", caption))
+    figures = {"figures": _saved(drawn, folder, ""), "setup": _setup_figures([record], folder)}
     return _write_page(folder, "run", record=record, name=folder.resolve().name, **figures)
 
 
 def write_study_report(study: Study) -> Path:
     figures = []
-    for number, part in enumerate(study.parts, start=1):
+    for index, part in enumerate(study.parts, start=1):
         words = re.findall("[a-z0-9]+", part.section.title.lower())[:6]
-        prefix = "-".join([str(number), *words, ""]) if len(study.parts) > 1 else ""
-        figures.append(_saved(_exhibits(part), study.folder, prefix))
+        prefix = "-".join([str(index), *words, ""]) if len(study.parts) > 1 else ""
+        figures.append(_saved(_part_figures(part), study.folder, prefix))
     records = [record for part in study.parts for record in part.records]
-    setup = chain(setup_figures.graphs(records), setup_figures.label_mixes(records))
-    return _write_page(
-        study.folder, "study", study=study, figures=figures, setup=_saved(setup, study.folder, "")
-    )
+    setup = _setup_figures(records, study.folder)
+    return _write_page(study.folder, "study", study=study, figures=figures, setup=setup)
 
 
-def _exhibits(part: Part) -> Iterator[Exhibit]:
+def _setup_figures(records: list[Record], folder: Path) -> list[dict[str, Any]]:
+    return _saved(chain(graphs(records), label_mixes(records)), folder, "")
+
+
+def _part_figures(part: PartAnalysis) -> Iterator[ReportFigure]:
     if not part.metrics:
         return
-    yield from level_figures.frontier(part)
-    yield from curve_figures.players(part)
-    yield from curve_figures.curves(part)
-    yield from level_figures.final_values(part)
+    yield from study_figures.frontier(part)
+    yield from study_figures.players(part)
+    yield from study_figures.curves(part)
+    yield from study_figures.final_values(part)
     levels = {
         f"{sweep.factor} = {level.label}".replace("topology = ", ""): level.records[0]
         for sweep, levels in part.sweeps
@@ -79,24 +74,24 @@ def _exhibits(part: Part) -> Iterator[Exhibit]:
         if level.records
     }
     caption = "What the worker average of replicate 0 draws on S at the end."
-    yield from setup_figures.pictures(levels, "*.S.png", caption)
+    yield from pictures(levels, "*.S.png", caption)
 
 
-def _saved(exhibits: Iterable[Exhibit], folder: Path, prefix: str) -> list[dict[str, Any]]:
+def _saved(figures: Iterable[ReportFigure], folder: Path, prefix: str) -> list[dict[str, Any]]:
     """Draws and saves the figures one at a time, and returns what the page needs of each."""
     shown, directory = [], folder / "figures"
     with writing(directory):
         directory.mkdir(exist_ok=True)
     with matplotlib.style.context(["default", STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from font")
-        for exhibit in exhibits:
-            stem = directory / (prefix + exhibit.name)
-            exhibit.save(stem)
+        for each in figures:
+            stem = directory / (prefix + each.name)
+            each.save(stem)
             shown.append(
                 {
                     "name": stem.name,
-                    "caption": exhibit.caption,
-                    "width": round(exhibit.figure.get_figwidth() * PIXELS_PER_INCH),
+                    "caption": each.caption,
+                    "width": round(each.figure.get_figwidth() * PIXELS_PER_INCH),
                     "png": base64.b64encode(stem.with_suffix(".png").read_bytes()).decode(),
                 }
             )
@@ -111,7 +106,7 @@ def _write_page(folder: Path, kind: str, **content: Any) -> Path:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters |= {"number": labels.number, "metric": labels.metric_label}
+    templates.filters |= {"number": number, "metric": metric_label}
     page = templates.get_template(f"{kind}.jinja").render(version=version("distsgda"), **content)
     path = folder / "report.html"
     with replacing(path) as partial:

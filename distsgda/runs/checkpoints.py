@@ -24,7 +24,7 @@ MANIFEST = "manifest.json"
 
 @dataclass(frozen=True)
 class Region:
-    """Some replicas of one side, as [first, stop) along each axis."""
+    """A block of replicas of one side, as [first, stop) along each axis."""
 
     side: int
     replicates: tuple[int, int]
@@ -48,6 +48,8 @@ class Region:
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint directory whose checksums have been verified."""
+
     path: Path
     manifest: dict[str, Any]
 
@@ -89,7 +91,7 @@ class Checkpoints:
         logs: Mapping[str, Path],
         notes: Mapping[str, Any],
     ) -> None:
-        """`notes` go into the manifest, and `logs` are copied under the names given."""
+        """Write a checkpoint, with `notes` in its manifest and `logs` copied under their keys."""
         with self._adding(round) as draft:
             written = []
             for region, tensors in regions:

@@ -17,6 +17,7 @@ from distsgda.errors import StorageError
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Turn a failure to write `path` into a `StorageError`."""
     try:
         yield
     except (OSError, SafetensorError) as error:
@@ -29,7 +30,7 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a temporary path, which takes the place of `path` once it is complete."""
+    """Write atomically: yield a temporary path, which replaces `path` once it is complete."""
     partial = path.with_name(f".{path.name}.partial")
     with writing(path):
         try:
@@ -58,7 +59,7 @@ def sync(path: Path) -> None:
 def write_tensors(
     path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None
 ) -> None:
-    """With the permissions of any other file: safetensors would let only the owner read it."""
+    """Write a safetensors file with the usual permissions, and not the library's owner-only."""
     path.touch()
     mode = path.stat().st_mode
     save_file({name: tensor.cpu() for name, tensor in tensors.items()}, path, metadata)
@@ -72,7 +73,7 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def strict(value: Any) -> Any:
-    """JSON has no infinity or NaN, so they are written as text that `float` reads."""
+    """The value as strict JSON, in which infinity and NaN are text that `float` reads."""
     if isinstance(value, dict):
         return {key: strict(entry) for key, entry in value.items()}
     if isinstance(value, list | tuple):

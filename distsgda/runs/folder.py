@@ -1,40 +1,51 @@
-"""A run folder: its lock, and reading and writing its files."""
+"""A run folder: its lock, and the one reader of its files."""
 
 import csv
 import io
 import json
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import yaml
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from distsgda.config import Config
+from distsgda.config.composition import flatten
 from distsgda.config.values import to_yaml
 from distsgda.errors import InputError, raise_if_out_of_memory
 from distsgda.runs.files import replacing, write_json, write_tensors, writing
-from distsgda.runs.tables import AGGREGATE, METRICS
+from distsgda.runs.tables import AGGREGATE, CONTRIBUTIONS, METRICS, read_contributions
 
 if TYPE_CHECKING:
     import pandas as pd
 
 FORMAT = 1
-LOCK, CHECKPOINTS, MODEL = ".lock", "checkpoints", "model.safetensors"
+LOCK, CHECKPOINTS, MODEL, CONFIG = ".lock", "checkpoints", "model.safetensors", "config.yaml"
 SUBFOLDERS = (CHECKPOINTS, "tensorboard", "pictures", "figures", "settings", "settings/*")
 """Those that a run, a study or a report writes into."""
 SUMMARY_KEYS = {"status", "round", "metrics", "intervals", "layout", "preprocessing", "identity"}
+CONFIG_KEYS = {
+    *("problem.name", "algorithm.name", "lr", "rounds", "local_steps", "seed", "participation"),
+    *("topology.name", "topology.path", "topology.degree", "data.partition", "data.alpha"),
+    *("replicates.datasets", "replicates.seeds"),
+}
+"""Those that studies and reports read. A YAML file that was cut short still parses."""
+TAIL_BYTES = 16_384
 
 
 class RunFolder:
+    """Locks, reads and writes a run's folder. A damaged file raises an `InputError`."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._lock = FileLock(path / LOCK)
 
     def summary(self) -> dict[str, Any] | None:
-        """None if no run has started here."""
+        """The content of `summary.json`, or None if no run has started here."""
         file = self.path / "summary.json"
         if not file.is_file():
             return None
@@ -53,10 +64,18 @@ class RunFolder:
             )
         return summary
 
+    def config(self) -> dict[str, Any]:
+        """`config.yaml` by dotted key, as plain YAML: OmegaConf would resolve interpolations."""
+        with self._reading(CONFIG):
+            config = dict(flatten(yaml.safe_load((self.path / CONFIG).read_text("utf-8"))))
+            if not config.keys() >= CONFIG_KEYS:
+                raise ValueError("Some settings are missing.")
+        return config
+
     def table(self, name: str, finished_at: int | None = None) -> bytes:
         """The whole lines of a table: a run that is going, or was killed, may have written half.
 
-        A finished run's table must reach its last round, `finished_at`.
+        A finished run's table must end with its last round, `finished_at`.
         """
         content = b""
         with suppress(FileNotFoundError):
@@ -68,21 +87,34 @@ class RunFolder:
             raise self._damaged(name)
         return content[:end]
 
+    def last_round(self) -> int:
+        """The round in the last whole line of `metrics.csv`, or 0. It reads only the file's end."""
+        with suppress(OSError, IndexError, ValueError), (self.path / METRICS).open("rb") as file:
+            file.seek(max(file.seek(0, io.SEEK_END) - TAIL_BYTES, 0))
+            return int(file.read().split(b"\n")[1:-1][-1].partition(b",")[0])
+        return 0
+
     def model(self) -> tuple[dict[str, Tensor], int | None]:
         """The tensors of `model.safetensors`, and their round if the file states it."""
-        try:
-            with safe_open(self.path / MODEL, "pt") as file:
-                round = (file.metadata() or {}).get("round")
-                tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-        except (OSError, SafetensorError) as error:
-            raise_if_out_of_memory(error)
-            raise self._damaged(MODEL) from error
+        with self._reading(MODEL), safe_open(self.path / MODEL, "pt") as file:
+            round = (file.metadata() or {}).get("round")
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
         return tensors, round and int(round)
 
+    def contributions(self) -> dict[str, Any]:
+        """The arrays of `contributions.safetensors` by metric, if the run stored any."""
+        with self._reading(CONTRIBUTIONS):
+            return read_contributions(self.path)
+
+    def pictures(self, pattern: str) -> dict[str, bytes]:
+        """The PNG files in `pictures/` that match a pattern, by their names without the suffix."""
+        return {p.stem: p.read_bytes() for p in sorted(self.path.glob(f"pictures/{pattern}"))}
+
     def has_result(self, rounds: int) -> bool:
-        """Whether the tables and the model of a run that finished at this round are all whole."""
+        """Whether the files of a run that finished at this round are all whole."""
         try:
             self.table(METRICS, rounds), self.table(AGGREGATE, rounds), self.model()
+            self.config(), self.contributions()
         except InputError:
             return False
         return True
@@ -127,7 +159,7 @@ class RunFolder:
         write_json(self.path / "summary.json", {"format": FORMAT, **summary})
 
     def write_config(self, config: Config) -> None:
-        with replacing(self.path / "config.yaml") as partial:
+        with replacing(self.path / CONFIG) as partial:
             partial.write_text(to_yaml(config), encoding="utf-8")
 
     def write_table(self, name: str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
@@ -138,6 +170,14 @@ class RunFolder:
         separate = {name: tensor.clone().contiguous() for name, tensor in tensors.items()}
         with replacing(self.path / MODEL) as partial:
             write_tensors(partial, separate, {"round": str(round)})
+
+    @contextmanager
+    def _reading(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError, AttributeError, SafetensorError, yaml.YAMLError) as error:
+            raise_if_out_of_memory(error)
+            raise self._damaged(name) from error
 
     def _damaged(self, name: str) -> InputError:
         return InputError(

@@ -39,7 +39,7 @@ def settings_of(config: Config) -> dict[str, Any]:
 
 
 def folder_name(config: Config, identity: Mapping[str, Any]) -> str:
-    """Defaults are left out, so that the name outlasts a release that adds a setting."""
+    """The default name of a run's folder. It omits defaults, so a new setting keeps the name."""
     defaults = _defaults(identity)
     chosen = {key: value for key, value in identity.items() if value != defaults.get(key)}
     digest = hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()

@@ -1,4 +1,4 @@
-"""Write a run's measurements to its tables and its dashboard."""
+"""Write a run's measurements to its tables and to TensorBoard."""
 
 import math
 import shutil
@@ -22,6 +22,8 @@ DASHBOARD_POINTS = 1000
 
 
 class Recorder:
+    """Appends each round's metrics to the CSV tables and to the TensorBoard event file."""
+
     def __init__(self, folder: Path, names: Sequence[str], rounds: int) -> None:
         self.folder, self.names = folder, names
         self._shown: Mapping[str, float] = {}
@@ -49,7 +51,7 @@ class Recorder:
                     shutil.copyfile(checkpoint / name, partial)
 
     def add_rounds(self, rounds: range, series: Arrays, last_round: Arrays) -> None:
-        """`series` are [rounds, replicates], and the figures of `last_round` are [replicates]."""
+        """Log some rounds: `series` are [rounds, replicates], and `last_round` is [replicates]."""
         with np.errstate(all="ignore"):
             means = {name: v.mean(1).tolist() for name, v in series.items()}
         shown = [round for round in rounds if round % self.thinning == 0]
@@ -68,7 +70,7 @@ class Recorder:
         diverged: int,
         rounded: bool,
     ) -> None:
-        """The means and intervals of the round last added. `rounded` marks its stability."""
+        """Log the means and intervals of the round last added. `rounded` marks its stability."""
         rest = {name: value[0] for name, value in estimates.items() if name not in self._shown}
         rest |= {"stability/mostly_rounding": 1.0} if rounded else {}
         with writing(self.folder):
@@ -76,7 +78,7 @@ class Recorder:
             self.dashboard.add_scalars({round: rest})
 
     def add_pictures(self, round: int, pictures: Mapping[str, Tensor]) -> None:
-        """TensorBoard keeps them all, and `pictures/` the latest."""
+        """Log image grids. TensorBoard keeps them all, and `pictures/` the latest."""
         for tag, images in pictures.items():
             png, path = grid_png(images), self.folder / "pictures" / f"{tag.replace('/', '.')}.png"
             with replacing(path) as partial:

@@ -1,4 +1,4 @@
-"""A run's outcome, as Python objects."""
+"""`distsgda.Result` and `distsgda.load`: a run as Python objects."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -104,10 +104,20 @@ class Result:
 def load(
     folder: str | os.PathLike[str], problem: Problem | Callable[..., Problem] | str | None = None
 ) -> Result:
-    """Open a run folder. With the problem, `x` and `y` are copies of its modules.
+    """Open a run folder. Only tensors, JSON and CSV are read: nothing is imported or run.
 
-    The problem is given as to `train`. A built-in one's name brings the run's own options.
-    Only tensors, JSON and CSV are read: nothing that the folder names is imported or run.
+    Args:
+        folder: The run's folder, finished or not.
+        problem: As given to `train`, to get `x` and `y` as copies of its modules. A built-in
+            one's name brings the run's own options.
+
+    Returns:
+        The run's model, tables and summary.
+
+    Example:
+        >>> folder = distsgda.train("quadratic", rounds=10, progress=False).folder
+        >>> distsgda.load(folder).summary["round"]
+        10
     """
     stored = RunFolder(Path(folder).expanduser())
     summary = stored.summary()

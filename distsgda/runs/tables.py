@@ -35,7 +35,7 @@ def append_metrics(
     series: Mapping[str, NDArray[np.float64]],
     threads: int,
 ) -> None:
-    """Each series is [rounds, replicates], or [replicates] for the last round alone.
+    """Append to `metrics.csv`. A series is [rounds, replicates], or [replicates] for the last.
 
     Arrow formats floats several times quicker than Python does, and as exactly.
     """
@@ -48,10 +48,7 @@ def append_metrics(
     ]
     table = pa.RecordBatch.from_arrays(columns, ["round", "replicate", *names])
     pieces = [table.slice(first, ROWS_AT_ONCE) for first in range(0, count, ROWS_AT_ONCE)]
-    with (
-        (folder / METRICS).open("ab") as file,
-        ThreadPoolExecutor(threads) as pool,
-    ):
+    with (folder / METRICS).open("ab") as file, ThreadPoolExecutor(threads) as pool:
         file.writelines((pool.map if pieces[1:] else map)(_formatted, pieces))
 
 
@@ -87,7 +84,7 @@ def write_contributions(folder: Path, tables: Mapping[str, NDArray[np.float64]])
 
 
 def read_contributions(folder: Path) -> dict[str, NDArray[np.float64]]:
-    """What `write_contributions` stored, or nothing."""
+    """What `write_contributions` stored, or nothing. `RunFolder.contributions` checks it."""
     return load_file(folder / CONTRIBUTIONS) if (folder / CONTRIBUTIONS).is_file() else {}
 
 

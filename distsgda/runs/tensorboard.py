@@ -45,12 +45,13 @@ CHARTS = {
 }
 """Sections of the Custom Scalars page, and the metrics that each chart overlays."""
 OPENING_EVENTS = 4
-"""Those that `Dashboard.start` writes."""
+"""Those that `EventFile.start` writes."""
 
 
 class EventFile:
+    """A new TensorBoard event file: a running TensorBoard would not reread one that shrank."""
+
     def __init__(self, folder: Path) -> None:
-        """Starts a new file, since a running TensorBoard would not reread one that shrank."""
         self.name = os.path.relpath(folder)
         directory = folder / "tensorboard"
         directory.mkdir(exist_ok=True)

@@ -1,21 +1,37 @@
-"""From a plan to its distinct settings, and the manifest that says how they compare."""
+"""Expand a `StudySpec` into its distinct settings, and check each before any training."""
 
+import difflib
+import hashlib
 import itertools
+import json
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from distsgda.config.schema import FROM_PYTHON
+from distsgda.config import Config
+from distsgda.config.schema import FROM_PYTHON, MOST_ROUNDS
+from distsgda.distributed.shadow_group import ProcessGroups
+from distsgda.distributed.world import WorldGroup
+from distsgda.engine.probe import Probe
 from distsgda.errors import InputError
+from distsgda.metrics.bounds import Coverage
+from distsgda.metrics.evaluator import Evaluator
 from distsgda.runs.checkpoints import stored_run
 from distsgda.runs.folder import RunFolder
-from distsgda.runs.identity import differences
+from distsgda.runs.identity import differences, settings_of
 from distsgda.studies.manifest import Manifest, Section, Sweep
-from distsgda.studies.plan import Factor, Part, Plan, Settings, label_of
-from distsgda.studies.settings import BUDGETS, Setting, digest_of
+from distsgda.studies.spec import Factor, PartSpec, Settings, StudySpec, label_of
 from distsgda.theory.advice import best_lr
+from distsgda.training.build import logged_metrics
+from distsgda.training.global_state import repeatable
+from distsgda.training.setup import Setup, TrainingArguments, set_up
 
+BUDGETS = ("total_steps", "total_gradients")
+"""Either sets `rounds`, so that a worker's cost stays the same while K or the rule varies."""
 MOST_STEPS_FOR_ADVICE = 10**7
 """The search for the advised rate goes through every step many times, before any training."""
 _OBJECTS = ("custom", FROM_PYTHON)
@@ -24,25 +40,67 @@ Choice = tuple[tuple[Factor, str], ...]
 """A level for each of some factors."""
 
 
+@dataclass(frozen=True)
+class Setting:
+    """One run of a study, checked and ready to train."""
+
+    arguments: TrainingArguments
+    identity: dict[str, Any]
+    probe: Probe
+    gradients_per_round: int
+    cost: float
+    """Rough and relative. It orders the settings, and weighs their progress."""
+    coverage: Coverage
+
+    @property
+    def values(self) -> Settings:
+        return settings_of(self.arguments.config)
+
+
+def check_setting(settings: Settings) -> Setting:
+    """Set a run up without training it, and refuse what it would refuse."""
+    settings = dict(settings)
+    budget = {key: total for key in BUDGETS if (total := settings.pop(key, None)) is not None}
+    arguments = TrainingArguments.from_keywords(settings)
+    with _set_up_alone(arguments) as (setup, _):
+        gradients = arguments.config.local_steps * setup.step.rule.gradients_per_step
+        setup.config.rounds = _rounds(budget, setup.config, gradients)
+        return Setting(
+            replace(arguments, config=replace(setup.config, out=None)),
+            setup.identity,
+            setup.try_out()[1],
+            gradients,
+            setup.costs.training_seconds() * setup.step.rule.gradients_per_step,
+            setup.coverage(),
+        )
+
+
+def digest_of(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:8]
+
+
 class Expansion:
-    """Settings that several factors or parts share, such as the base, are trained once."""
+    """A study's distinct settings, and the manifest that says how they compare.
+
+    Settings that factors or parts share, such as the base, are trained once. `earlier` are the
+    run folders that the study's folder has already.
+    """
 
     def __init__(
-        self, plan: Plan, check: Callable[[Settings], Setting], earlier: Sequence[Path] = ()
+        self, spec: StudySpec, check: Callable[[Settings], Setting], earlier: Sequence[Path] = ()
     ) -> None:
-        """`earlier` are the run folders that the study's folder has already."""
-        _require_comparable(plan)
+        _require_comparable(spec)
         self.settings: dict[str, Setting] = {}
         """By the name of each one's folder."""
         self._check, self._earlier = check, earlier
         self._names: dict[str, str] = {}
         self._labels: dict[str, dict[str, str]] = {}
         self._seen: dict[tuple[Any, ...], str] = {}
-        sections = [self._section(part) for part in plan.parts]
+        sections = [self._section(part) for part in spec.parts]
         costs = {name: setting.gradients_per_round for name, setting in self.settings.items()}
-        self.manifest = Manifest(plan.title, plan.description, self._columns(), costs, sections)
+        self.manifest = Manifest(spec.title, spec.description, self._columns(), costs, sections)
 
-    def _section(self, part: Part) -> Section:
+    def _section(self, part: PartSpec) -> Section:
         sweeps = [self._sweep(part, factor) for factor in part.factors]
         held = {
             key: label_of(value)
@@ -64,7 +122,7 @@ class Expansion:
             part.minimise if tuned else None,
         )
 
-    def _sweep(self, part: Part, factor: Factor) -> Sweep:
+    def _sweep(self, part: PartSpec, factor: Factor) -> Sweep:
         others = [f for f in part.factors if f is not factor and part.design == "grid"]
         trials = list(_choices([part.tune] if part.tune else []))
         cells = [
@@ -83,7 +141,7 @@ class Expansion:
             advised = _advised_lr(self.settings[cells[0][0][0]])
         return Sweep(factor.name, list(factor.levels), factor.numbers, cells, advised)
 
-    def _name(self, part: Part, choice: Choice) -> str:
+    def _name(self, part: PartSpec, choice: Choice) -> str:
         order = [*part.factors, part.tune]
         choice = tuple(sorted(choice, key=lambda pair: [f is pair[0] for f in order].index(True)))
         labels = {factor.name: label for factor, label in choice}
@@ -101,7 +159,7 @@ class Expansion:
         except InputError as error:
             where = " ".join(f"{name}={label}" for name, label in labels.items())
             raise InputError(f"{part + ', ' if part else ''}{where}: {error}") from error
-        digest = digest_of(setting.identity | {"rounds": setting.job.config.rounds})
+        digest = digest_of(setting.identity | {"rounds": setting.arguments.config.rounds})
         words = "_".join(f"{name}-{label}" for name, label in labels.items())
         slug = re.sub(r"[^A-Za-z0-9_.]+", "-", words)[:80].strip("-.")
         if digest not in self._names:
@@ -116,7 +174,7 @@ class Expansion:
         for path in alike if f"{slug}-{digest}" not in (path.name for path in alike) else ():
             if stored := stored_run(RunFolder(path)):
                 setting = self._check(settings | {"out": path})
-                rounds = {"rounds": setting.job.config.rounds}
+                rounds = {"rounds": setting.arguments.config.rounds}
                 is_as_long = path.name.endswith(digest_of(stored["identity"] | rounds))
                 if is_as_long and not differences(stored, setting.identity):
                     return path.name, setting
@@ -137,12 +195,55 @@ class Expansion:
         }
 
 
+def metric_names(arguments: TrainingArguments) -> list[str]:
+    """The metrics that a run will log, from the parts that will measure them."""
+    with _set_up_alone(arguments) as (setup, world):
+        parts = setup.config, setup.step.functional, setup.shards, setup.source
+        evaluator = Evaluator(*parts, ProcessGroups(world, setup.layout), stacked=False)
+        return [*logged_metrics(setup, evaluator)[0], *evaluator.across]
+
+
+def require_minimised_metrics(expansion: Expansion) -> None:
+    """Refuse a `minimise` that some setting does not log."""
+    tuned = {
+        candidates[0]: section.minimise
+        for section in expansion.manifest.sections
+        if section.minimise
+        for sweep in section.sweeps
+        for line in sweep.cells
+        for candidates in line
+    }
+    for name, metric in tuned.items():
+        if metric not in (logged := metric_names(expansion.settings[name].arguments)):
+            close = difflib.get_close_matches(metric, logged, n=3, cutoff=0.7) or logged
+            raise InputError(
+                f"minimise={metric} is not a metric of the run {name}: use {' or '.join(close)}."
+            )
+
+
+def _rounds(budget: Settings, config: Config, gradients: int) -> int:
+    if not budget:
+        return config.rounds
+    if len(budget) > 1:
+        raise InputError("total_steps and total_gradients both set the rounds: give one of them.")
+    [(key, total)] = budget.items()
+    each = config.local_steps if key == "total_steps" else gradients
+    if not isinstance(total, Integral) or int(total) < 1 or total % each:
+        raise InputError(
+            f"{key}={total} is no whole number of rounds: use a multiple of {each}, "
+            "which is what one round takes."
+        )
+    if (rounds := int(total) // each) > MOST_ROUNDS:
+        raise InputError(f"{key}={total} is too large: a run has at most {MOST_ROUNDS:,} rounds.")
+    return rounds
+
+
 def _choices(factors: list[Factor]) -> Iterator[Choice]:
     return itertools.product(*([(f, label) for label in f.levels] for f in factors))
 
 
-def _require_comparable(plan: Plan) -> None:
-    for part in plan.parts:
+def _require_comparable(spec: StudySpec) -> None:
+    for part in spec.parts:
         if any(key.startswith("replicates") for key in part.varied):
             raise InputError("A study pairs replicates across settings, so they cannot be varied.")
         if "out" in part.varied or "out" in part.settings:
@@ -159,3 +260,10 @@ def _advised_lr(setting: Setting) -> float | None:
     if coverage.plan.steps > MOST_STEPS_FOR_ADVICE:
         return None
     return best_lr(coverage.constants, coverage.plan).plan.lr
+
+
+@contextmanager
+def _set_up_alone(arguments: TrainingArguments) -> Iterator[tuple[Setup, WorldGroup]]:
+    config = arguments.config
+    with repeatable(config.device), closing(WorldGroup(config.timeout, alone=True)) as world:
+        yield set_up(arguments, world), world

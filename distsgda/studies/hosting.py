@@ -1,30 +1,41 @@
-"""What the ranks of a study share: their hosts' cores and memory, one start point, one folder."""
+"""Train a study's settings in child processes, on whichever rank has one free.
 
-import copy
-import itertools
-from collections.abc import Iterator
-from contextlib import contextmanager
+Ranks only supervise their processes. They meet several times a second, and each works out the same
+assignment from the same news. So a long setting trips no timeout, and a dead rank shows at once.
+"""
+
+import os
+import pickle
+import subprocess
+import sys
+from collections import deque
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
+from multiprocessing.connection import Connection, Pipe, wait
 from numbers import Integral
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import psutil
-from torch import nn
 
+from distsgda import errors
 from distsgda.distributed.world import WorldGroup
-from distsgda.errors import InputError
-from distsgda.problems.problem import Problem
-from distsgda.runs.folder import RunFolder
-from distsgda.studies.expansion import Expansion
-from distsgda.studies.manifest import MANIFEST, Manifest, setting_folder
-from distsgda.studies.plan import Plan
-from distsgda.studies.settings import digest_of
-from distsgda.training.placement import RUNS, hosts_apart
+from distsgda.errors import InputError, raise_if_out_of_memory
+from distsgda.studies import worker
+from distsgda.studies.console import StudyConsole
+from distsgda.studies.expansion import Setting
+from distsgda.studies.manifest import setting_folder
+from distsgda.studies.worker import Outcome, train_setting
+from distsgda.training.global_state import stop_requests
 from distsgda.training.plan import usable_cores
+from distsgda.training.setup import TrainingArguments
 
 PROCESS_BYTES = 200e6
 """The least that a child process takes, once it has imported torch."""
+THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+TICK_SECONDS = 0.1
 
 
 def count_processes(jobs: Any, settings: int, threads: int, on_cpu: bool, world: WorldGroup) -> int:
@@ -41,71 +52,140 @@ def count_processes(jobs: Any, settings: int, threads: int, on_cpu: bool, world:
     return processes
 
 
-def memory_share(neighbours: int) -> float:
-    """In GB. A run that is alone takes half of the host's memory, and these take that together."""
-    return round(psutil.virtual_memory().total / 2e9 / neighbours, 2)
+def memory_share(runs_on_host: int) -> float:
+    """One run's memory limit in GB. Together they take half of the host's, as a lone run does."""
+    return round(psutil.virtual_memory().total / 2e9 / runs_on_host, 2)
 
 
-def share_start(plan: Plan, world: WorldGroup) -> None:
-    """Each rank's script drew its own weights, and paired settings must all start from rank 0's."""
-    for part in plan.parts if world.size > 1 else ():
-        levels = [level for factor in part.factors for level in factor.levels.values()]
-        for settings in (part.settings, *levels):
-            if isinstance(problem := settings.get("problem"), Problem):
-                x, y = (_from_first_rank(p, world) for p in copy.deepcopy((problem.x, problem.y)))
-                settings["problem"] = replace(problem, x=x, y=y)
+class ProcessPool:
+    """The child processes in which one rank trains settings.
 
+    They start afresh and are not forked, since a fork inherits broken OpenMP and CUDA state.
+    Unlike those of `multiprocessing`, they do not run the user's script again.
+    """
 
-@contextmanager
-def study_folder(plan: Plan, expansion: Expansion, out: Any, world: WorldGroup) -> Iterator[Path]:
-    """The folder, locked, with the study's manifest in it."""
-    folder = RunFolder(Path(world.gather(str(_place(plan, expansion, out)))[0]))
-    try:
-        if world.rank == 0:
-            if not folder.is_unused() and not (folder.path / MANIFEST).exists():
-                raise InputError(f"{folder.path} exists and is no study: choose another out=.")
-            _require_extension(folder.path, expansion)
-            folder.claim()
-        if apart := hosts_apart(folder, world):
+    def __init__(self, size: int, threads: int) -> None:
+        self.size = size
+        self._processes: dict[Connection, subprocess.Popen[bytes]] = {}
+        self._busy: dict[Connection, str] = {}
+        environment = os.environ | dict.fromkeys(THREAD_LIMITS, str(threads))
+        for _ in range(size):
+            ours, theirs = Pipe()
+            with theirs:
+                self._processes[ours] = subprocess.Popen(
+                    [sys.executable, "-m", worker.__name__, str(theirs.fileno())],
+                    stdin=subprocess.DEVNULL,
+                    pass_fds=[theirs.fileno()],
+                    env=environment,
+                )
+            ours.send(sys.path)
+
+    def start(self, name: str, arguments: TrainingArguments) -> None:
+        try:
+            message = cloudpickle.dumps(arguments)
+        except (pickle.PicklingError, TypeError, RuntimeError) as error:
+            raise_if_out_of_memory(error)
             raise InputError(
-                f"Rank {apart[0]} does not see {folder.path}, and a study's ranks write there "
-                "together: choose an out= on a shared file system."
+                f"The problem or its data cannot be sent to another process ({error}): "
+                "use jobs=0, which trains in this one."
+            ) from error
+        child = next(each for each in self._processes if each not in self._busy)
+        self._busy[child] = name
+        with suppress(OSError):  # `collect` reports a child that has died.
+            child.send_bytes(message)
+
+    def collect(self, seconds: float) -> dict[str, Outcome]:
+        """The settings that have ended, after waiting this long at most for one."""
+        ready = wait(list(self._busy), seconds)
+        return {self._busy.pop(c): self._outcome(c) for c in list(self._busy) if c in ready}
+
+    def interrupt(self) -> None:
+        """Ask the running settings to save themselves and stop."""
+        for child in self._busy:
+            self._processes[child].terminate()
+
+    def close(self) -> None:
+        for child, process in self._processes.items():
+            child.close()
+            process.kill()
+            process.wait()
+
+    def _outcome(self, child: Connection) -> Outcome:
+        try:
+            return Outcome(*child.recv())
+        except (EOFError, OSError):
+            return Outcome(
+                "PeerError",
+                f"Its process ended with code {self._processes[child].wait()}. If memory ran out, "
+                "lower jobs or memory_gb. Finished settings are kept.",
             )
-        if world.rank == 0:
-            expansion.manifest.write(folder.path)
-        yield folder.path
-    finally:
-        folder.release()
 
 
-def _require_extension(folder: Path, expansion: Expansion) -> None:
-    """A study may grow in its folder, but its tables may not lose a setting."""
-    earlier = Manifest.read(folder).settings if (folder / MANIFEST).exists() else {}
-    lost = earlier.keys() - expansion.settings.keys()
-    if any(setting.job.has_user_code for setting in expansion.settings.values()):
-        # A name has the code's digest, which may change with a release. It counts once trained.
-        slugs = {name.rpartition("-")[0] for name in expansion.settings}
-        waiting = {name for name in lost if RunFolder(setting_folder(folder, name)).is_unused()}
-        lost -= {name for name in waiting if name.rpartition("-")[0] in slugs}
-    if lost:
-        raise InputError(
-            f"{folder} holds a different study, whose run {min(lost)} has other settings, "
-            "data or code than any of this one's: choose another out=."
-        )
+class InlinePool:
+    """A `ProcessPool` that trains in this process, for debuggers and unpicklable problems."""
+
+    size = 1
+
+    def __init__(self) -> None:
+        self._waiting: dict[str, TrainingArguments] = {}
+
+    def start(self, name: str, arguments: TrainingArguments) -> None:
+        self._waiting[name] = arguments
+
+    def collect(self, seconds: float) -> dict[str, Outcome]:
+        waiting, self._waiting = self._waiting, {}
+        return {name: train_setting(arguments) for name, arguments in waiting.items()}
+
+    def interrupt(self) -> None:
+        """A run in this process hears the signal itself."""
+
+    def close(self) -> None:
+        self._waiting.clear()
 
 
-def _place(plan: Plan, expansion: Expansion, out: Any) -> Path:
-    if out:
-        return Path(str(out)).expanduser()
-    name = f"{plan.name}-{digest_of(list(expansion.settings))}"
-    if not any(setting.job.has_user_code for setting in expansion.settings.values()):
-        return RUNS / name
-    # Users edit their code between studies, so each gets a fresh folder, as their runs do.
-    names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
-    return next(RUNS / each for each in names if not (RUNS / each).exists())
-
-
-def _from_first_rank(player: Any, world: WorldGroup) -> Any:
-    tensors = player.state_dict() if isinstance(player, nn.Module) else player
-    world.broadcast([tensor.detach() for tensor in tensors.values()])
-    return player
+def train_all(
+    settings: Mapping[str, Setting],
+    folder: Path,
+    pool: ProcessPool | InlinePool,
+    world: WorldGroup,
+    console: StudyConsole,
+) -> None:
+    """Train the settings in order. After a signal or a failure, the running ones are saved."""
+    waiting, free = deque(settings), world.gather(pool.size)
+    running: set[str] = set()
+    failure: errors.DistsgdaError | None = None
+    interrupted: errors.DistsgdaError = errors.Interrupted(
+        f"The study was stopped. The same command, with out={folder}, continues it."
+    )
+    with stop_requests() as stop:
+        while running or (waiting and not failure):
+            while waiting and any(free) and not failure:
+                name, rank = waiting.popleft(), free.index(max(free))
+                free[rank] -= 1
+                running.add(name)
+                if rank == world.rank:
+                    arguments = settings[name].arguments
+                    config = replace(arguments.config, out=str(setting_folder(folder, name)))
+                    pool.start(name, replace(arguments, config=config))
+            news = world.gather(
+                [pool.collect(TICK_SECONDS), stop.is_set() or console.text.is_closed]
+            )
+            failures = [interrupted for _, stopped in news if stopped]
+            for rank, (outcomes, _) in enumerate(news):
+                for name, (status, message) in outcomes.items():
+                    free[rank] += 1
+                    running.remove(name)
+                    if status in ("finished", "diverged"):
+                        console.ended(name, status)
+                    elif status == "interrupted":
+                        failures.append(interrupted)
+                    else:
+                        kind = getattr(errors, status, errors.ChildError)
+                        failures.append(kind(f"The setting {name} failed. {message}"))
+            if failures and not failure:
+                failure = failures[0]
+                pool.interrupt()
+            console.follow(running)
+    if failure:
+        failure.on_every_rank = True
+        raise failure

@@ -13,7 +13,7 @@ MANIFEST, FORMAT = "study.json", 1
 
 @dataclass(frozen=True)
 class Sweep:
-    """One factor's settings."""
+    """One factor's levels, and the names of the settings that stand for each."""
 
     factor: str
     labels: list[str]
@@ -25,6 +25,8 @@ class Sweep:
 
 @dataclass(frozen=True)
 class Section:
+    """One part of a study as it is stored: its sweeps, and what it holds fixed or tunes."""
+
     title: str
     description: str
     held: dict[str, str]
@@ -37,6 +39,8 @@ class Section:
 
 @dataclass(frozen=True)
 class Manifest:
+    """The content of `study.json`."""
+
     title: str
     description: str
     settings: dict[str, dict[str, Any]]

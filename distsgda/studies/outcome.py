@@ -1,4 +1,4 @@
-"""A study's outcome, as tables."""
+"""`distsgda.Study` and `distsgda.load_study`: a study as tables."""
 
 import os
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from distsgda.runs.files import replacing
-from distsgda.studies.comparison import Part
+from distsgda.studies.comparison import PartAnalysis
 from distsgda.studies.manifest import Manifest, setting_folder
 from distsgda.studies.record import Record
 
@@ -17,22 +17,17 @@ if TYPE_CHECKING:
     import pandas as pd
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
-EFFECT_COLUMNS = [
-    "part",
-    "factor",
-    "from",
-    "to",
-    "metric",
-    "kind",
-    "effect",
-    "low",
-    "high",
-    "verdict",
-]
 
 
 class Study:
-    """A study's folder. `runs` gives each setting's own, which `distsgda.load` opens."""
+    """What a study produced: its `results`, its `effects`, and each setting's folder in `runs`.
+
+    Example:
+        >>> small = {"problem": "quadratic", "rounds": 2, "report": False, "progress": False}
+        >>> study = distsgda.study(vary={"lr": [0.01, 0.1]}, jobs=0, **small)
+        >>> len(study.runs), len(study.results)
+        (2, 32)
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder.absolute()
@@ -48,8 +43,8 @@ class Study:
         return {name: Record(folder, costs[name]) for name, folder in self.runs.items()}
 
     @cached_property
-    def parts(self) -> list[Part]:
-        return [Part(section, self.records) for section in self.manifest.sections]
+    def parts(self) -> list[PartAnalysis]:
+        return [PartAnalysis(section, self.records) for section in self.manifest.sections]
 
     @cached_property
     def results(self) -> "pd.DataFrame":
@@ -77,7 +72,8 @@ class Study:
             for each in part.comparisons
             for metric, effect in each.effects.items()
         ]
-        return pd.DataFrame(rows, columns=EFFECT_COLUMNS)
+        columns = ["part", "factor", "from", "to", "metric", "kind", "effect", "low", "high"]
+        return pd.DataFrame(rows, columns=[*columns, "verdict"])
 
     def write_tables(self) -> None:
         for name in ("results", "effects"):
@@ -87,12 +83,25 @@ class Study:
 
 
 def load_study(folder: str | os.PathLike[str]) -> Study:
-    """Open a study's folder, finished or not. Nothing that it names is imported or run."""
+    """Open a study's folder. Nothing that it names is imported or run.
+
+    Args:
+        folder: The study's folder, finished or not.
+
+    Returns:
+        The study, with its `results` and `effects` tables.
+
+    Example:
+        >>> small = {"problem": "quadratic", "rounds": 2, "report": False, "progress": False}
+        >>> study = distsgda.study(vary={"lr": [0.01, 0.1]}, jobs=0, **small)
+        >>> distsgda.load_study(study.folder).effects.equals(study.effects)
+        True
+    """
     return Study(Path(folder))
 
 
 def _replicate_rows(record: Record) -> Iterator[dict[str, Any]]:
-    """A run that stopped early has no metrics here, so that none pass for final values."""
+    """A run's rows of `results`, with no metrics if it stopped early: they are not final."""
     if record.status not in ("finished", "diverged"):
         yield {}
         return
@@ -108,7 +117,7 @@ def _replicate_rows(record: Record) -> Iterator[dict[str, Any]]:
 
 
 def _as_text(cell: Any) -> Any:
-    """A spreadsheet would run a user's text that starts like a formula."""
+    """Quote a user's text that starts like a formula, which a spreadsheet would run."""
     if not isinstance(cell, str) or not cell.startswith(FORMULA_STARTS):
         return cell
     try:

@@ -1,4 +1,4 @@
-"""A run folder, read for statistics and figures. Nothing that it names is imported."""
+"""Statistics and curves of a run's metrics, on top of what `RunFolder` reads."""
 
 import math
 from collections.abc import Sequence
@@ -7,9 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import yaml
 
-from distsgda.config.composition import flatten
 from distsgda.metrics import rounding
 from distsgda.metrics.intervals import (
     Contributions,
@@ -20,8 +18,8 @@ from distsgda.metrics.intervals import (
     stored_interval,
     within_range,
 )
-from distsgda.runs.folder import RunFolder
-from distsgda.runs.tables import AGGREGATE, METRICS, read_contributions
+from distsgda.runs.folder import RunFolder, parse_table
+from distsgda.runs.tables import AGGREGATE, METRICS
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -31,6 +29,8 @@ TIME_UNITS = ("round", "local step", "gradient evaluation")
 
 
 class Curve(NamedTuple):
+    """A mean over time, with its 95% interval."""
+
     times: Floats
     mean: Floats
     low: Floats
@@ -38,15 +38,17 @@ class Curve(NamedTuple):
 
 
 class Record:
+    """One run's metrics as series, final values and intervals, for studies and reports."""
+
     def __init__(self, folder: Path, gradients_per_round: int = 1) -> None:
         self.folder, self.gradients_per_round = folder, gradients_per_round
-        self.summary: dict[str, Any] = RunFolder(folder).summary() or {}
+        self.files = RunFolder(folder)
+        self.summary: dict[str, Any] = self.files.summary() or {}
         self.status: str = self.summary.get("status", "waiting")
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        """By dotted key. OmegaConf would resolve whatever the file interpolates."""
-        return dict(flatten(yaml.safe_load((self.folder / "config.yaml").read_text("utf-8"))))
+        return self.files.config()
 
     @property
     def seeds(self) -> int:
@@ -75,6 +77,7 @@ class Record:
         return list(dict.fromkeys([*self.table.columns[2:], *self.aggregate["metric"]]))
 
     def per_round(self, unit: str) -> int:
+        """How many of one of the `TIME_UNITS` a round has."""
         counts = 1, self.config["local_steps"], self.gradients_per_round
         return counts[TIME_UNITS.index(unit)]
 
@@ -111,19 +114,17 @@ class Record:
         return rounding.ADVICE * bool(self.summary.get("mostly_rounding"))
 
     def contributions(self, metric: str) -> Contributions | None:
-        """Those of a metric in the last round, if the run finished and stored them."""
+        """A metric's `Contributions` in the last round, if the run finished and stored them."""
         table = self._contributions.get(metric) if self.status == "finished" else None
         return None if table is None else Contributions.unpacked(table)
 
     @cached_property
     def _contributions(self) -> dict[str, Floats]:
-        return read_contributions(self.folder)
+        return self.files.contributions()
 
     def _read(self, name: str) -> "pd.DataFrame":
-        """A run that is still going, or was killed, may have written half a line."""
-        import pandas as pd
-
-        return pd.read_csv(self.folder / name, engine="pyarrow", on_bad_lines="skip")
+        finished_at = self.summary["round"] if self.status == "finished" else None
+        return parse_table(self.files.table(name, finished_at), self.folder / name)
 
 
 def curve_of(

@@ -1,6 +1,6 @@
 """A child process that imports once, and then trains one setting after another.
 
-Its parent, and nobody else, sends it pickled jobs: a notebook's problem can travel no other way.
+Its parent, and nobody else, sends it pickles: a notebook's problem can travel no other way.
 """
 
 import os
@@ -20,16 +20,18 @@ if TYPE_CHECKING:
 
 
 class Outcome(NamedTuple):
+    """How one setting's run ended."""
+
     status: str
     """`finished`, `diverged`, `interrupted`, or the name of the error that ends the study."""
     message: str = ""
 
 
-def train_setting(job: "TrainingArguments") -> Outcome:
+def train_setting(arguments: "TrainingArguments") -> Outcome:
     from distsgda.training.api import run_training
 
     try:
-        run_training(job, progress=False, alone=True, returns=False)
+        run_training(arguments, progress=False, alone=True, returns=False)
     except DivergedError:
         return Outcome("diverged")
     except Interrupted:
@@ -40,6 +42,7 @@ def train_setting(job: "TrainingArguments") -> Outcome:
 
 
 def serve(parent: Connection) -> None:
+    """Train each setting that the parent sends, and send back its outcome."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # A run takes it over, and saves itself.
     sys.path[:] = parent.recv()
     inbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
@@ -56,7 +59,7 @@ def serve(parent: Connection) -> None:
 
 
 def _listen(parent: Connection, inbox: "queue.SimpleQueue[bytes]") -> None:
-    """An orphan would keep its folder locked against the study that resumes, so it exits."""
+    """Queue the parent's messages, and exit with it: an orphan would keep its folder locked."""
     try:
         while True:
             inbox.put(parent.recv_bytes())

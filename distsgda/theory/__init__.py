@@ -1,7 +1,7 @@
 """Bounds as plain functions of a problem's `Constants` and a run's `Plan`.
 
 The names here are proved. The paper's own formulas are in `printed`, and `as_printed` lists those
-that are stated for a run, each with its standing.
+that are stated for a run, each with its status.
 """
 
 from distsgda.theory import printed

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from operator import attrgetter
 from typing import NamedTuple
 
 from distsgda.theory import proved
@@ -14,6 +15,8 @@ _SCHEDULES = ((0.0, 0.0), (0.0, 0.5), (0.0, 1.0), (0.75, 1.0))
 
 
 class Choice(NamedTuple):
+    """A plan, with its proved risk."""
+
     risk: float
     """The proved bound on the weak PD population risk of the running average."""
     plan: Plan
@@ -26,7 +29,7 @@ def best_plan(constants: Constants, plan: Plan) -> Choice:
     schedules and the halvings of K. It never returns more risk than `plan` or a rule of thumb has.
     """
     known = [plan, *(rule for _, rule in rules_of_thumb(constants, plan))]
-    best = min((_choice(constants, each) for each in known), key=_risk)
+    best = min((_choice(constants, each) for each in known), key=attrgetter("risk"))
     halvings = {max(plan.local_steps >> power, 1) for power in range(plan.local_steps.bit_length())}
     for local_steps in sorted(halvings):
         for alpha, beta in _SCHEDULES:
@@ -34,7 +37,7 @@ def best_plan(constants: Constants, plan: Plan) -> Choice:
             # The empirical part is cheap, and the gap only adds to it.
             cheapest = _tune(constants, shape, proved.weak_empirical_risk)
             if cheapest.risk < best.risk:
-                best = min(best, best_lr(constants, shape), key=_risk)
+                best = min(best, best_lr(constants, shape), key=attrgetter("risk"))
     return best
 
 
@@ -78,7 +81,3 @@ def _tune(constants: Constants, plan: Plan, bound: Callable[[Constants, Plan], f
 
 def _choice(constants: Constants, plan: Plan) -> Choice:
     return Choice(proved.weak_population_risk(constants, plan), plan)
-
-
-def _risk(choice: Choice) -> float:
-    return choice.risk

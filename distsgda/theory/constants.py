@@ -10,30 +10,36 @@ _ROUNDING = 1 + 1e-12
 
 @dataclass(frozen=True, init=False)
 class Constants:
-    """Facts about f(x, y; ξ) that hold for every sample, on the whole projected domain.
+    """Constants of f(x, y; ξ) that hold for every sample, on the whole projected domain.
 
     With z = (x, y) and H = (∇ₓf, −∇ᵧf). A bound is only as true as these are: derive them, and
     never take them from sampled gradients, which underestimate.
+
+    Args:
+        G: At least ‖H‖.
+        L: A Lipschitz constant of H.
+        Bx: At least ‖x‖.
+        By: At least ‖y‖.
+        mu: f is mu-strongly convex in x and concave in y: 0 if convex-concave, and −L at worst.
+        mu_y: f is mu_y-strongly concave in y. The default is `mu`.
+        Gamma: At least ‖H(z; ξ) − H(z; ξ′)‖ for two samples of one worker. The default is 2G.
+        M: At least |f|.
+        rho: Each empirical primal risk exceeds its minimum by rho·‖x − x_S‖²/2. By default, `mu`.
+
+    Example:
+        >>> distsgda.Constants(G=2.0, L=1.0, Bx=3.0, By=4.0, mu=0.5).R
+        5.0
     """
 
     G: float
-    """At least ‖H‖."""
     L: float
-    """A Lipschitz constant of H."""
     Bx: float
-    """At least ‖x‖."""
     By: float
-    """At least ‖y‖."""
     mu: float
-    """f is mu-strongly convex in x and concave in y: 0 if convex-concave, and −L at worst."""
     mu_y: float
-    """f is mu_y-strongly concave in y. The default is `mu`."""
     Gamma: float
-    """At least ‖H(z; ξ) − H(z; ξ′)‖ for two samples of one worker. The default is 2G."""
     M: float
-    """At least |f|."""
     rho: float
-    """Each empirical primal risk exceeds its minimum by rho·‖x − x_S‖²/2. The default is `mu`."""
 
     def __init__(
         self,

@@ -113,14 +113,14 @@ def theorem_4_decaying(constants: Constants, plan: Plan) -> float:
 
 
 def corollary_5(constants: Constants, plan: Plan) -> float:
-    """What stands inside its O(·): an order, and not a number to compare with."""
+    """Corollary 5 inside its O(·): an order, and not a number to compare with."""
     (s1, s2, _), eta, N = graph(plan), plan.lr, plan.steps
     stability = (s1 + s2) * eta**2 * N * plan.local_steps + eta * N / plan.samples_per_worker
     return stability + constants.R**2 / (eta * N) + (constants.Bx + constants.By) / math.sqrt(N)
 
 
 def theorem_6(constants: Constants, plan: Plan, excess: float) -> float:
-    """`excess` is the largest excess empirical risk over datasets."""
+    """Theorem 6, where `excess` is the largest excess empirical risk over datasets."""
     rho = constants.rho
     shift = 2 * constants.G * math.sqrt(1 / (4 * rho) + 1 / constants.mu_y)
     return shift / plan.samples_per_worker + 2 * math.sqrt(2 * excess / rho)
@@ -164,7 +164,7 @@ def theorem_9_fixed(constants: Constants, plan: Plan) -> float:
 
 
 def theorem_9_decaying(constants: Constants, plan: Plan) -> float:
-    """At beta = 1."""
+    """Theorem 9(ii), at beta = 1."""
     (s1, _, C), T, K, alpha = graph(plan), plan.rounds, plan.local_steps, plan.alpha
     G, B = constants.G, constants.Bx + constants.By
     if alpha >= 1:
@@ -175,7 +175,7 @@ def theorem_9_decaying(constants: Constants, plan: Plan) -> float:
 
 
 def theorem_10(constants: Constants, plan: Plan) -> float:
-    """With its misprints, so it is infinite at μL = 1 and may be negative."""
+    """Theorem 10 with its misprints, so it is infinite at μL = 1 and may be negative."""
     G, L, mu, K, alpha = constants.G, constants.L, constants.mu_y, plan.local_steps, plan.alpha
     (s1, _, C), A = graph(plan), _A(plan)
     with np.errstate(divide="ignore", invalid="ignore"):

@@ -20,6 +20,8 @@ EACH_ROUND = ("stability/argument", "stability/squared", "consensus")
 
 @dataclass(frozen=True)
 class Bound:
+    """A proved upper bound on the expectation of one metric."""
+
     metric: str
     """The measurement whose expectation is at most `value`."""
     value: float
@@ -103,11 +105,26 @@ def ceiling(constants: Constants, metric: str) -> float:
 
 
 def bounds(constants: Constants, plan: Plan) -> dict[str, Bound]:
-    """Every proved bound at the end of the run, by the name of the metric that it bounds."""
+    """Every proved bound at the end of a run.
+
+    Args:
+        constants: The problem's constants.
+        plan: The run's sizes, rates and graph.
+
+    Returns:
+        The bounds, by the name of the metric that each one bounds.
+
+    Example:
+        >>> from distsgda.theory import Plan, bounds
+        >>> constants = distsgda.Constants(G=1.0, L=1.0, Bx=1.0, By=1.0, mu=0.5)
+        >>> bounds(constants, Plan(rounds=100, lr=0.01))["stability/argument"].value < 0.02
+        True
+    """
     return {bound.metric: bound for bound in Bounds(constants, plan).after(plan.rounds)}
 
 
 def argument_stability(constants: Constants, plan: Plan, *, averaged: bool = False) -> float:
+    """The bound on E‖z − z′‖, for the last iterate or the running average."""
     distance = Distance(constants, plan).advance()
     return distance.averaged if averaged else distance.mean
 
@@ -123,7 +140,7 @@ def consensus(constants: Constants, plan: Plan) -> float:
 
 
 def weak_empirical_risk(constants: Constants, plan: Plan, *, weighted: bool = False) -> float:
-    """For the running average of iterates: uniform, or weighted by the rates."""
+    """The bound on the weak PD empirical risk of the running average, uniform or by the rates."""
     if constants.mu < 0:
         raise InputError("The empirical risk is bounded for convex-concave problems: use mu >= 0.")
     drift = Drift(constants, plan).advance()
@@ -131,30 +148,30 @@ def weak_empirical_risk(constants: Constants, plan: Plan, *, weighted: bool = Fa
 
 
 def weak_population_risk(constants: Constants, plan: Plan) -> float:
-    """For the uniform running average. It stands in for Theorem 4 and Corollary 5."""
+    """The bound on the running average's weak PD population risk (for Theorem 4, Corollary 5)."""
     gap = weak_gap(constants, argument_stability(constants, plan, averaged=True))
     return weak_empirical_risk(constants, plan) + gap
 
 
 def weak_gap(constants: Constants, stability: float) -> float:
-    """Theorem 1(i), from argument stability."""
+    """The weak PD gap that follows from argument stability: Theorem 1(i)."""
     return math.sqrt(2) * constants.G * stability
 
 
 def excess_primal_gap(constants: Constants, plan: Plan, stability: float) -> float:
-    """Theorem 1(ii), from primal stability."""
+    """The excess primal gap that follows from primal stability: Theorem 1(ii)."""
     stretch = _stretch(constants, constants.mu_y)
     samples = plan.workers * plan.samples_per_worker
     return constants.G * stretch * stability + 4 * constants.G**2 / (constants.mu_y * samples)
 
 
 def strong_gap(constants: Constants, stability: float) -> float:
-    """Theorem 1(iii), from argument stability."""
+    """The strong PD gap that follows from argument stability: Theorem 1(iii)."""
     return weak_gap(constants, stability) * _stretch(constants, constants.mu)
 
 
 def primal_stability(constants: Constants, plan: Plan, excess: Floats, other: Floats) -> Floats:
-    """From the measured excess empirical risks on S and S′. It stands in for Theorem 6."""
+    """Primal stability from the measured excess risks on S and S′, in place of Theorem 6."""
     if constants.rho <= 0:
         raise InputError("This bound needs quadratic growth of the primal risk: use rho > 0.")
     shift = constants.Gamma * _stretch(constants, constants.mu_y) / plan.samples_per_worker
@@ -162,7 +179,7 @@ def primal_stability(constants: Constants, plan: Plan, excess: Floats, other: Fl
 
 
 def excess_population_risk(constants: Constants, plan: Plan, excess: Floats) -> Floats:
-    """From the measured excess empirical risk. It stands in for Theorem 7."""
+    """The excess population risk from the measured empirical one, in place of Theorem 7."""
     stability = primal_stability(constants, plan, excess, excess)
     slope = constants.G * _stretch(constants, constants.mu_y)
     return excess + excess_primal_gap(constants, plan, 0.0) + slope * stability

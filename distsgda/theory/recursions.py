@@ -31,6 +31,8 @@ def contraction_limit(constants: Constants) -> float:
 
 
 class Recursion:
+    """A bound that is advanced round by round. Subclasses define `_extend`."""
+
     def __init__(self, constants: Constants, plan: Plan) -> None:
         self.constants, self.plan = constants, plan
         self.rounds = 0
@@ -141,7 +143,7 @@ class Drift(Recursion):
         """Opt: the bound on the weak empirical risk of the running average."""
         if self.plan.lr == 0:
             return math.inf
-        first = self._reach**2 / 2 * max(0.0, 1 / self.plan.lr - self.constants.mu)
+        first = self._start_distance**2 / 2 * max(0.0, 1 / self.plan.lr - self.constants.mu)
         return (first + 2 * self.constants.R**2 * self._jumps + self._errors) / self.steps
 
     @property
@@ -154,10 +156,10 @@ class Drift(Recursion):
         """The same as `weak_risk`, for the average that weighs each iterate by its rate."""
         if self.plan.lr == 0:
             return math.inf
-        return (self._reach**2 / 2 + self._weighted_errors) / self._rates
+        return (self._start_distance**2 / 2 + self._weighted_errors) / self._rates
 
     @property
-    def _reach(self) -> float:
+    def _start_distance(self) -> float:
         return self.constants.R + self.plan.start
 
     def _extend(self, rates: Floats) -> list[Any]:

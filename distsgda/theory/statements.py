@@ -15,6 +15,8 @@ Premise = Callable[[Constants, Plan], bool]
 
 
 class Status(StrEnum):
+    """Whether a printed statement is true."""
+
     HOLDS = "holds"
     SMALL_RATES = "holds at small lr"
     FALSE = "can fail"
@@ -24,6 +26,8 @@ class Status(StrEnum):
 
 @dataclass(frozen=True)
 class Statement:
+    """A lemma or theorem of the paper, with the premises under which it is stated."""
+
     name: str
     metric: str
     status: Status

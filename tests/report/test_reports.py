@@ -9,7 +9,7 @@ import pytest
 
 import distsgda
 from distsgda.cli.report import main
-from distsgda.report import curve_figures, level_figures, setup_figures
+from distsgda.report import run_figures, study_figures
 from distsgda.studies.record import Record
 
 FEW = {"rounds": 6, "replicates": {"datasets": 3, "seeds": 2}, "progress": False}
@@ -57,7 +57,7 @@ def test_figures_show_the_means_the_bounds_and_the_advised_rate():
         **FEW | {"jobs": 0, "report": False},
     )
     [part], means = result.parts, result.results.groupby("lr").mean(numeric_only=True)
-    [curves], [final] = curve_figures.curves(part), level_figures.final_values(part)
+    [curves], [final] = study_figures.curves(part), study_figures.final_values(part)
     ends = [line.get_ydata()[-1] for line in curves.figure.axes[0].lines]
     assert ends == pytest.approx([*means["stability/argument"], *means["bound/argument"]])
     advised = np.log10(part.section.sweeps[0].advised)
@@ -67,7 +67,7 @@ def test_figures_show_the_means_the_bounds_and_the_advised_rate():
 def test_runs_of_equal_work_are_drawn_and_averaged_by_their_steps():
     vary, quiet = {"lr": [0.01, 0.1], "local_steps": [1, 4]}, {"progress": False, "report": False}
     result = distsgda.study(problem="quadratic", vary=vary, total_steps=8, jobs=0, **quiet)
-    [curves] = curve_figures.curves(result.parts[0])
+    [curves] = study_figures.curves(result.parts[0])
     line = curves.figure.axes[0].lines[0]
     assert line.get_xdata().tolist() == [4, 8]
     slow = result.results.query("lr == 0.01")["stability/argument"]
@@ -79,7 +79,7 @@ def test_a_gan_has_a_row_for_each_player_with_its_layers_dashed():
     result = distsgda.study(
         problem=gan, vary={"lr": [0.01, 0.1]}, **FEW | {"rounds": 2, "jobs": 0, "report": False}
     )
-    [players] = curve_figures.players(result.parts[0])
+    [players] = study_figures.players(result.parts[0])
     generator, discriminator = players.figure.axes
     assert "generator" in generator.get_ylabel() and "discriminator" in discriminator.get_ylabel()
     dashed = [line.get_ydata() for line in generator.lines if line.is_dashed()]
@@ -93,7 +93,7 @@ def test_a_gan_has_a_row_for_each_player_with_its_layers_dashed():
 
 def test_the_label_mix_is_that_of_the_shards():
     run = distsgda.train(data={"partition": "sorted"}, workers=4, rounds=1, progress=False)
-    [mix] = setup_figures.label_mixes([Record(run.folder)])
+    [mix] = run_figures.label_mixes([Record(run.folder)])
     shares = [bar.get_height() for bar in mix.figure.axes[0].patches]
     assert len(shares) == 4 and (shares[0], shares[-1]) == (0, 1)
 

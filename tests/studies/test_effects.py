@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from distsgda.metrics.intervals import independent_units
-from distsgda.studies.effects import paired_effect
+from distsgda.studies.comparison import paired_effect
 
 
 def test_a_difference_has_the_paired_student_interval():

@@ -9,17 +9,15 @@ import pytest
 
 import distsgda
 from distsgda.cli.study import main
-from distsgda.studies.catalogue import named_studies
-from distsgda.studies.expansion import Expansion
-from distsgda.studies.metrics import metric_names
-from distsgda.studies.plan import make_plan
-from distsgda.studies.settings import check_setting
+from distsgda.studies import named_studies
+from distsgda.studies.expansion import Expansion, check_setting, metric_names
+from distsgda.studies.spec import make_spec
 from distsgda.training.setup import TrainingArguments
 
 
 def trained(keys, vary, design="grid", source=None, **held):
-    plan = make_plan(source, {"problem": "quadratic", **held}, vary, {"design": design})
-    settings = Expansion(plan, check_setting).settings.values()
+    spec = make_spec(source, {"problem": "quadratic", **held}, vary, {"design": design})
+    settings = Expansion(spec, check_setting).settings.values()
     return sorted(tuple(setting.values[key] for key in keys) for setting in settings)
 
 
@@ -55,7 +53,7 @@ class Scaled(distsgda.Algorithm):
 
 def test_objects_of_one_kind_are_told_apart():
     def column(key, values, **held):
-        manifest = Expansion(make_plan(None, held, {key: values}, {}), check_setting).manifest
+        manifest = Expansion(make_spec(None, held, {key: values}, {}), check_setting).manifest
         return [columns[key] for columns in manifest.settings.values()]
 
     labels = column("algorithm", ["sgda", Scaled(1), Scaled(0.5)], problem="quadratic")
@@ -85,7 +83,7 @@ def test_a_file_extends_another_and_the_caller_overrides_both():
 
 @pytest.mark.parametrize("name", named_studies())
 def test_the_named_studies_use_settings_that_exist(name):
-    for part in make_plan(name, {}, {}, {}).parts:
+    for part in make_spec(name, {}, {}, {}).parts:
         base = {k: v for k, v in part.settings.items() if not k.startswith("total_")}
         for level in (level for factor in part.factors for level in factor.levels.values()):
             replicates = TrainingArguments.from_keywords(base | level).config.replicates

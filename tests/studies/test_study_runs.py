@@ -29,7 +29,7 @@ def verdicts(result, metric="stability/argument"):
 def test_a_planted_effect_is_found_and_a_change_of_seed_is_none():
     result = study(vary={"problem.noise": [0.5, 1.0], "seed": [0, 1]}, design="one_at_a_time")
     assert verdicts(result) == {("problem.noise", "1"): "rises", ("seed", "1"): "no clear effect"}
-    # The game is linear, so paired replicates show exactly twice the distance at twice the noise.
+    # Steps are linear, so paired replicates show exactly twice the distance at twice the noise.
     planted = result.effects.iloc[0]
     assert (planted.low, planted.high) == pytest.approx((2, 2), rel=1e-3)
 

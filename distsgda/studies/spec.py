@@ -1,4 +1,4 @@
-"""What a study asks for, from a named study, a YAML file or keywords."""
+"""A study's specification, from a named study, a YAML file or keywords."""
 
 import math
 from collections import Counter
@@ -18,7 +18,7 @@ from distsgda.config.composition import GROUPS, flatten
 from distsgda.config.limits import MOST_DEPTH, MOST_SETTINGS, check_yaml, listed_up_to
 from distsgda.config.values import is_plain
 from distsgda.errors import InputError
-from distsgda.studies.catalogue import named_studies
+from distsgda.studies import named_studies
 from distsgda.training.setup import SUPPLIED, is_setting
 
 Settings = dict[str, Any]
@@ -33,6 +33,8 @@ _STUDY_KEYS = _PART_KEYS | {"title": str, "parts": dict, "extends": str}
 
 @dataclass(frozen=True)
 class Factor:
+    """Something that a study varies: one key, or named bundles of settings."""
+
     name: str
     levels: dict[str, Settings]
     """What each level sets, by its label."""
@@ -61,7 +63,7 @@ class Factor:
 
 
 @dataclass(frozen=True)
-class Part:
+class PartSpec:
     """Factors that are varied around one base setting, and shown together."""
 
     title: str
@@ -87,11 +89,13 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Plan:
+class StudySpec:
+    """What a study asks for: its title and its parts."""
+
     name: str
     title: str
     description: str
-    parts: list[Part]
+    parts: list[PartSpec]
 
     @property
     def count(self) -> int:
@@ -99,12 +103,12 @@ class Plan:
         return sum(part.count for part in self.parts)
 
 
-def make_plan(
+def make_spec(
     source: str | PathLike[str] | None,
     held: Mapping[str, Any],
     vary: Mapping[str, Any],
     options: Mapping[str, Any],
-) -> Plan:
+) -> StudySpec:
     """The study in `source`, if any, with `held` keys fixed and `vary`'s values for its factors."""
     study = _read(source) if source else {}
     sections = study.get("parts") or {"": {}}
@@ -126,17 +130,17 @@ def make_plan(
         )
     name = Path(source).stem if source else "study"
     title = study.get("title") or "The effect of " + ", ".join(f.name for f in parts[0].factors)
-    plan = Plan(name, title, study.get("description", ""), parts)
-    if plan.count > MOST_SETTINGS:
+    spec = StudySpec(name, title, study.get("description", ""), parts)
+    if spec.count > MOST_SETTINGS:
         raise InputError(
-            f"The study has {plan.count:,} settings, and the limit is {MOST_SETTINGS:,}: "
+            f"The study has {spec.count:,} settings, and the limit is {MOST_SETTINGS:,}: "
             "use fewer values, or design=one_at_a_time."
         )
-    return plan
+    return spec
 
 
 def dotted(settings: Mapping[str, Any]) -> Settings:
-    """One key a value, so that later settings replace exactly what they name."""
+    """The settings by dotted key, so that later ones replace exactly what they name."""
     flat: Settings = {}
     for key, value in settings.items():
         is_section = key not in SUPPLIED and is_setting(value)
@@ -223,7 +227,7 @@ def _checked(section: Any, kinds: Mapping[str, type], where: str) -> dict[str, A
     return section
 
 
-def _part(title: str, study: Settings, own: Settings, options: Mapping[str, Any]) -> Part:
+def _part(title: str, study: Settings, own: Settings, options: Mapping[str, Any]) -> PartSpec:
     section = study | own | dict(options)
     design, minimise = section.get("design", "grid"), section.get("minimise")
     if design not in DESIGNS:
@@ -231,7 +235,7 @@ def _part(title: str, study: Settings, own: Settings, options: Mapping[str, Any]
     tuned = [Factor.of(*pair) for pair in section.get("tune", {}).items()]
     if len(tuned) != bool(minimise):
         raise InputError("tune takes one key, and goes with minimise, which names a metric.")
-    return Part(
+    return PartSpec(
         title,
         own.get("description", ""),
         DEFAULTS | dotted(study.get("settings", {})) | dotted(own.get("settings", {})),
@@ -243,7 +247,9 @@ def _part(title: str, study: Settings, own: Settings, options: Mapping[str, Any]
     )
 
 
-def _overridden(part: Part, held: Settings, given: dict[str, Factor], added: list[Factor]) -> Part:
+def _overridden(
+    part: PartSpec, held: Settings, given: dict[str, Factor], added: list[Factor]
+) -> PartSpec:
     factors = [given.get(f.name, f) for f in part.factors if f.name not in held]
     tune = part.tune
     if tune:

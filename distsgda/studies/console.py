@@ -6,26 +6,24 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from rich import box
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from rich.table import Table
 from rich.text import Text
 
-from distsgda.runs.tables import METRICS
+from distsgda.runs.folder import RunFolder
+from distsgda.studies.expansion import Setting
 from distsgda.studies.manifest import setting_folder
-from distsgda.studies.settings import Setting
+from distsgda.studies.outcome import Study
 from distsgda.training.console import RunConsole
 
-if TYPE_CHECKING:
-    from distsgda.studies.outcome import Study
-
 SECONDS_BETWEEN_LINES = 30.0
-TAIL_BYTES = 16_384
 
 
-class StudyDisplay:
+class StudyConsole:
+    """Prints a study's opening lines, its progress and its closing table of effects."""
+
     def __init__(self, shown: bool) -> None:
         self.text = RunConsole(shown)
         self._bar: Progress | None = None
@@ -38,12 +36,12 @@ class StudyDisplay:
 
     @contextmanager
     def following(self, folder: Path, settings: Mapping[str, Setting]) -> Iterator[None]:
-        """`settings` are those that are left to train."""
+        """Show progress through `settings`, those left to train, while the block runs."""
         self._folder, self._settings = folder, settings
         self._ended: set[str] = set()
         self._last_line, self._share = time.monotonic(), 0.0
         self._first: tuple[float, float] | None = None
-        """When progress first showed, and how much: the pace leaves start-up and resuming out."""
+        """When progress first showed, and how much, so that the estimate omits start-up."""
         console = self.text.console
         if console.quiet or not (console.is_terminal or console.is_jupyter):
             yield
@@ -71,7 +69,7 @@ class StudyDisplay:
             self._last_line = time.monotonic()
             self.text.say(self._status())
 
-    def conclude(self, study: "Study", reported: bool) -> None:
+    def conclude(self, study: Study, reported: bool) -> None:
         for part in filter(lambda part: part.paired, study.parts):
             metric = part.paired[0]
             table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
@@ -93,8 +91,8 @@ class StudyDisplay:
         settings = self._settings
         done = sum(settings[name].cost for name in self._ended)
         for name in running:
-            reached = _round_reached(setting_folder(self._folder, name) / METRICS)
-            done += settings[name].cost * min(reached / settings[name].job.config.rounds, 1)
+            round = RunFolder(setting_folder(self._folder, name)).last_round()
+            done += settings[name].cost * min(round / settings[name].arguments.config.rounds, 1)
         self._share = max(self._share, done / sum(setting.cost for setting in settings.values()))
         if self._share and not self._first:
             self._first = time.monotonic(), self._share
@@ -106,13 +104,3 @@ class StudyDisplay:
         began, share = self._first
         left = (time.monotonic() - began) * max(1 - self._share, 0) / (self._share - share)
         return f"{status}  {timedelta(seconds=int(left))} left"
-
-
-def _round_reached(metrics: Path) -> int:
-    """From the last whole line of a table that another process is writing."""
-    try:
-        with metrics.open("rb") as file:
-            file.seek(max(metrics.stat().st_size - TAIL_BYTES, 0))
-            return int(file.read().split(b"\n")[1:-1][-1].partition(b",")[0])
-    except (OSError, IndexError, ValueError):
-        return 0
