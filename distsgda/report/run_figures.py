@@ -15,17 +15,21 @@ from matplotlib.ticker import PercentFormatter
 from distsgda import topology
 from distsgda.config.schema import TopologyConfig
 from distsgda.errors import InputError
-from distsgda.report.charts import LAYER, Panel, key, linear_axis, time_axis
-from distsgda.report.style import (
+from distsgda.report.charts import (
     GREY,
     INK,
+    LAYER,
     PALETTE,
+    Panel,
     ReportFigure,
     colours,
     flow,
+    key,
+    linear_axis,
     metric_label,
     number,
     short,
+    time_axis,
 )
 from distsgda.studies.comparison import is_magnitude
 from distsgda.studies.record import Record, curve_of

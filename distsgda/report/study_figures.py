@@ -9,29 +9,27 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
 from distsgda.report.charts import (
-    BOUND,
-    LAYER,
-    Panel,
-    drawable,
-    finish_alike,
-    key,
-    log_axis,
-    time_axis,
-)
-from distsgda.report.run_figures import PLAYERS, layers_of, player_names
-from distsgda.report.style import (
     ACCENT,
+    BOUND,
     GREY,
     INK,
+    LAYER,
+    Panel,
     ReportFigure,
     colours,
+    drawable,
     factor_label,
+    finish_alike,
     flow,
     grid,
+    key,
+    log_axis,
     metric_label,
     number,
     short,
+    time_axis,
 )
+from distsgda.report.run_figures import PLAYERS, layers_of, player_names
 from distsgda.studies.comparison import Level, PartAnalysis, is_magnitude
 from distsgda.studies.manifest import Sweep
 from distsgda.studies.record import TIME_UNITS, Curve, curve_of

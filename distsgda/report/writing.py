@@ -14,8 +14,8 @@ import matplotlib.style
 
 from distsgda.errors import InputError
 from distsgda.report import study_figures
+from distsgda.report.charts import STYLE, ReportFigure, metric_label, number
 from distsgda.report.run_figures import graphs, label_mixes, pictures, run_curves
-from distsgda.report.style import STYLE, ReportFigure, metric_label, number
 from distsgda.runs.files import replacing, writing
 from distsgda.runs.folder import RunFolder
 from distsgda.studies.comparison import PartAnalysis

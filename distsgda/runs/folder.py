@@ -114,7 +114,7 @@ class RunFolder:
         """Whether the files of a run that finished at this round are all whole."""
         try:
             self.table(METRICS, rounds), self.table(AGGREGATE, rounds), self.model()
-            self.config(), self.contributions()
+            self.config()
         except InputError:
             return False
         return True
@@ -180,10 +180,13 @@ class RunFolder:
             raise self._damaged(name) from error
 
     def _damaged(self, name: str) -> InputError:
-        return InputError(
-            f"{self.path / name} is damaged or missing: run the command that trained it again, "
-            f"with out={self.path}, which rebuilds the file."
+        remedy = (
+            "delete it, and go without a study's intervals on test rows, or train in a new folder"
+            if name == CONTRIBUTIONS  # No checkpoint holds it.
+            else f"run the command that trained it again, with out={self.path}, "
+            "which rebuilds the file"
         )
+        return InputError(f"{self.path / name} is damaged or missing: {remedy}.")
 
 
 def require_known_format(path: Path, written_in: int) -> None:

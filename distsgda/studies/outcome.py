@@ -106,9 +106,8 @@ def _replicate_rows(record: Record) -> Iterator[dict[str, Any]]:
         yield {}
         return
     last = record.table.tail(record.replicates)
-    broken = ~np.isfinite(last.filter(regex="^(stability/argument|distance_from_start)$")).all(
-        axis=1
-    )
+    distances = last.filter(regex="^(stability/argument|distance_from_start)$")
+    broken = ~np.isfinite(distances).all(axis=1)
     for row, diverged in zip(last.to_dict("records"), broken, strict=True):
         place = {key: row[key] for key in ("round", "replicate")}
         place |= {"dataset": row["replicate"] // record.seeds, "diverged": diverged}

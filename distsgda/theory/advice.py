@@ -29,7 +29,8 @@ def best_plan(constants: Constants, plan: Plan) -> Choice:
     schedules and the halvings of K. It never returns more risk than `plan` or a rule of thumb has.
     """
     known = [plan, *(rule for _, rule in rules_of_thumb(constants, plan))]
-    best = min((_choice(constants, each) for each in known), key=attrgetter("risk"))
+    choices = (Choice(proved.weak_population_risk(constants, each), each) for each in known)
+    best = min(choices, key=attrgetter("risk"))
     halvings = {max(plan.local_steps >> power, 1) for power in range(plan.local_steps.bit_length())}
     for local_steps in sorted(halvings):
         for alpha, beta in _SCHEDULES:
@@ -77,7 +78,3 @@ def _tune(constants: Constants, plan: Plan, bound: Callable[[Constants, Plan], f
         options={"xatol": 0.02},
     )
     return Choice(math.expm1(found.fun), at(found.x))
-
-
-def _choice(constants: Constants, plan: Plan) -> Choice:
-    return Choice(proved.weak_population_risk(constants, plan), plan)

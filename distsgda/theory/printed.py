@@ -1,12 +1,14 @@
-"""The paper's formulas as printed, with the constants of its appendix.
+"""The paper's formulas as printed, with the symbols and the constants of its appendix.
 
-These are not bounds: several are false, and `distsgda.theory.statements` says which. Each function
-evaluates its formula whatever the plan's schedule is. The symbols are the paper's. Theorem 1
-holds, so it is among the proved bounds.
+These are not bounds: several are false, and `STATEMENTS`, at the end, says which. Each function
+evaluates its formula whatever the plan's schedule is. Theorem 1 holds, so it is in `proved`.
 """
 
 import math
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +16,9 @@ import numpy as np
 from distsgda.errors import InputError
 from distsgda.theory.constants import Constants
 from distsgda.theory.plan import Plan
+
+Formula = Callable[[Constants, Plan], float]
+Premise = Callable[[Constants, Plan], bool]
 
 
 class Graph(NamedTuple):
@@ -202,3 +207,114 @@ def _summed_drift(plan: Plan, exponent: float) -> float:
     (s1, _, C), K, alpha = graph(plan), plan.local_steps, plan.alpha
     within = s1 * (K**exponent + 1.5 - alpha) * (1 - alpha) / (1.5 - alpha)
     return within + (K ** (1 - alpha) + 1 - alpha) * math.sqrt(K * C)
+
+
+class Status(StrEnum):
+    """Whether a printed statement is true."""
+
+    HOLDS = "holds"
+    SMALL_RATES = "holds at small lr"
+    FALSE = "can fail"
+    ORDER = "an order only"
+    EMPTY = "never applies"
+
+
+@dataclass(frozen=True)
+class Statement:
+    """A lemma or theorem of the paper, with the premises under which it is stated."""
+
+    name: str
+    metric: str
+    status: Status
+    formula: Formula
+    premises: tuple[Premise, ...]
+
+
+def _sc_sc(constants: Constants, plan: Plan) -> bool:
+    return constants.mu > 0
+
+
+def _c_c(constants: Constants, plan: Plan) -> bool:
+    return constants.mu == 0
+
+
+def _pl_sc(constants: Constants, plan: Plan) -> bool:
+    return constants.rho > 0 and constants.mu_y > 0
+
+
+def _complete(constants: Constants, plan: Plan) -> bool:
+    return plan.spectral < 1e-12 and constants.mu >= 0
+
+
+def _fixed(constants: Constants, plan: Plan) -> bool:
+    return plan.is_fixed and plan.lr > 0
+
+
+def _within_lemma_2(constants: Constants, plan: Plan) -> bool:
+    return plan.lr * (constants.L + constants.mu) <= 2
+
+
+def _unit_rate(constants: Constants, plan: Plan) -> bool:
+    return plan.lr == 1 and plan.beta > 0
+
+
+def _decaying(constants: Constants, plan: Plan) -> bool:
+    return plan.beta == 1 and 0.5 < plan.alpha < 1
+
+
+def _pl_rate(constants: Constants, plan: Plan) -> bool:
+    return math.isclose(plan.lr * constants.mu_y, 4, rel_tol=1e-3)
+
+
+def _harmonic(constants: Constants, plan: Plan) -> bool:
+    return plan.alpha == plan.beta == 1 and math.isclose(plan.lr * constants.L, 1, rel_tol=1e-3)
+
+
+def _before_mixing(lemma: Callable[[Constants, Plan, int], float]) -> Formula:
+    return lambda constants, plan: lemma(constants, plan, plan.local_steps)
+
+
+_ARGUMENT, _WEAK = "stability/argument", "stability/weak"
+_EMPIRICAL, _POPULATION = "average/risk/weak_pd/empirical", "average/risk/weak_pd/population"
+_HOLDS, _SMALL, _FALSE, _ORDER, _EMPTY = Status
+_SC_FIXED, _SC_DECAYING = (_sc_sc, _fixed), (_sc_sc, _decaying, _unit_rate)
+_PL_DECAYING = (_pl_sc, _decaying, _pl_rate)
+
+STATEMENTS = tuple(
+    Statement(*row)
+    for row in (
+        ("Lemma 5", "consensus", _SMALL, _before_mixing(lemma_5), (_complete,)),
+        ("Lemma 6(i)", "consensus", _HOLDS, _before_mixing(lemma_6_fixed), (_fixed,)),
+        (
+            "Lemma 6(ii)",
+            "consensus",
+            _FALSE,
+            _before_mixing(lemma_6_decaying),
+            (_unit_rate,),
+        ),
+        ("Theorem 2", _ARGUMENT, _SMALL, theorem_2, (_sc_sc, _within_lemma_2)),
+        ("Theorem 2(i)", _ARGUMENT, _HOLDS, theorem_2_fixed, _SC_FIXED),
+        ("Theorem 2(ii)", _ARGUMENT, _FALSE, theorem_2_decaying, _SC_DECAYING),
+        ("Corollary 3", _ARGUMENT, _FALSE, corollary_3, (_c_c,)),
+        ("Theorem 4(i)", _POPULATION, _FALSE, theorem_4_fixed, _SC_FIXED),
+        ("Theorem 4(ii)", _POPULATION, _FALSE, theorem_4_decaying, _SC_DECAYING),
+        ("Corollary 5", _POPULATION, _ORDER, corollary_5, (_c_c, _fixed)),
+        ("Theorem 6, Δ=0", "stability/primal", _FALSE, partial(theorem_6, excess=0.0), (_pl_sc,)),
+        ("Theorem 7", "risk/excess_primal/population", _FALSE, theorem_7, _PL_DECAYING),
+        ("Theorem 8(i)", _WEAK, _FALSE, theorem_8_fixed, (_fixed,)),
+        ("Theorem 8(ii)", _WEAK, _FALSE, theorem_8_decaying, (_harmonic,)),
+        ("Theorem 9(i)", _EMPIRICAL, _FALSE, theorem_9_fixed, _SC_FIXED),
+        ("Theorem 9(ii)", _EMPIRICAL, _FALSE, theorem_9_decaying, _SC_DECAYING),
+        ("Theorem 10", "risk/excess_primal/empirical", _EMPTY, theorem_10, _PL_DECAYING),
+    )
+)
+
+
+def as_printed(constants: Constants, plan: Plan) -> Iterator[tuple[Statement, float]]:
+    """The statements that are made for this regime and schedule, with their values."""
+    for statement in STATEMENTS:
+        if plan.spectral < 1 and all(premise(constants, plan) for premise in statement.premises):
+            try:
+                yield statement, statement.formula(constants, plan)
+            except (InputError, ArithmeticError):
+                continue  # The formula has no value here, as when Theorem 2(ii) has Q <= 0.

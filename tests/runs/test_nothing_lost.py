@@ -154,14 +154,16 @@ def test_a_forked_pool_trains_after_its_parent_has():
 
 @pytest.mark.parametrize("keep", [0, 0.5])
 @pytest.mark.parametrize("name", ["config.yaml", "contributions.safetensors", "metrics.csv"])
-def test_a_study_names_a_damaged_file_and_the_same_command_rebuilds_it(name, keep):
+def test_a_study_names_a_damaged_file_and_a_remedy_that_works(name, keep):
     settings = {"rounds": 2, "workers": 2, "replicates": {"datasets": 2, "seeds": 1}, "out": "all"}
     settings |= {"vary": {"lr": [0.01, 0.1]}, "jobs": 0, "report": False, "progress": False}
     study = distsgda.study(**settings)
     file = next(iter(study.runs.values())) / name
     whole = file.read_bytes()
     file.write_bytes(whole[: int(keep * len(whole))])
-    for read in (lambda: distsgda.load_study("all").effects, lambda: write_report(Path("all"))):
-        with pytest.raises(distsgda.InputError, match=f"{name} is damaged or missing: run the"):
+    for read in (distsgda.load_study("all").write_tables, lambda: write_report(Path("all"))):
+        with pytest.raises(distsgda.InputError, match=f"{name} is damaged or missing: "):
             read()
-    assert distsgda.study(**settings).effects.equals(study.effects)
+    if name == "contributions.safetensors":
+        file.unlink()
+    assert distsgda.study(**settings).results.equals(study.results)

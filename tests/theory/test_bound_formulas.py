@@ -9,7 +9,7 @@ import pytest
 
 from distsgda import theory
 from distsgda.errors import InputError
-from distsgda.theory import Constants, Plan, printed
+from distsgda.theory import Constants, Plan, printed, proved, recursions
 from distsgda.theory.proved import Bounds
 from distsgda.theory.recursions import Drift
 
@@ -20,18 +20,18 @@ DECAY = replace(FIXED, lr=1.0, alpha=0.75, beta=1.0)
 HARMONIC = replace(DECAY, alpha=1.0)
 
 REFERENCE = {
-    "q": (lambda: theory.expansion(SC, 0.05), 0.975961),
-    "rate limit": (lambda: theory.contraction_limit(SC), 0.375),
-    "argument SC": (lambda: theory.argument_stability(SC, FIXED), 0.0585528),
-    "argument CC": (lambda: theory.argument_stability(CC, FIXED), 0.103123),
-    "argument NC": (lambda: theory.argument_stability(NC, FIXED), 0.418696),
-    "averaged": (lambda: theory.argument_stability(SC, FIXED, averaged=True), 0.0344834),
-    "decaying": (lambda: theory.argument_stability(SC, DECAY), 0.0883272),
-    "capped": (lambda: theory.argument_stability(NC, DECAY), 2.828427),
-    "drift before the last step": (lambda: theory.consensus(SC, FIXED) - 0.05 * SC.G, 0.899023),
-    "opt": (lambda: theory.weak_empirical_risk(SC, FIXED), 2.187332),
-    "opt decaying": (lambda: theory.weak_empirical_risk(SC, DECAY), 15.45959),
-    "weak": (lambda: theory.weak_stability(NC, HARMONIC), 5.999345),
+    "q": (lambda: recursions.expansion(SC, 0.05), 0.975961),
+    "rate limit": (lambda: recursions.contraction_limit(SC), 0.375),
+    "argument SC": (lambda: proved.argument_stability(SC, FIXED), 0.0585528),
+    "argument CC": (lambda: proved.argument_stability(CC, FIXED), 0.103123),
+    "argument NC": (lambda: proved.argument_stability(NC, FIXED), 0.418696),
+    "averaged": (lambda: proved.argument_stability(SC, FIXED, averaged=True), 0.0344834),
+    "decaying": (lambda: proved.argument_stability(SC, DECAY), 0.0883272),
+    "capped": (lambda: proved.argument_stability(NC, DECAY), 2.828427),
+    "drift before the last step": (lambda: proved.consensus(SC, FIXED) - 0.05 * SC.G, 0.899023),
+    "opt": (lambda: proved.weak_empirical_risk(SC, FIXED), 2.187332),
+    "opt decaying": (lambda: proved.weak_empirical_risk(SC, DECAY), 15.45959),
+    "weak": (lambda: proved.weak_stability(NC, HARMONIC), 5.999345),
     "s1": (lambda: printed.graph(DECAY).s1, 1.414214),
     "s2": (lambda: printed.graph(DECAY).s2, 1.632993),
     "C_lambda": (lambda: printed.c_lambda(0.5, 0.75), 7.977853),
@@ -57,10 +57,12 @@ def test_reference_values(name):
 def test_one_step_attains_the_expansion_and_exceeds_lemma_2():
     constants = Constants(G=1, L=1, mu=0.1, Bx=1, By=1)
     step = np.eye(2) - 0.5 * np.array([[0.1, 0.99**0.5], [-(0.99**0.5), 0.1]])
-    assert np.linalg.norm(step, 2) == pytest.approx(theory.expansion(constants, 0.5))
+    assert np.linalg.norm(step, 2) == pytest.approx(recursions.expansion(constants, 0.5))
     assert np.linalg.norm(step, 2) > 1 > printed.lemma_2(constants, 0.5)
-    limit = theory.contraction_limit(constants)
-    assert theory.expansion(constants, limit) == pytest.approx(printed.lemma_2(constants, limit))
+    limit = recursions.contraction_limit(constants)
+    assert recursions.expansion(constants, limit) == pytest.approx(
+        printed.lemma_2(constants, limit)
+    )
 
 
 def test_statements_that_hold_dominate_the_proved_bounds():
@@ -89,7 +91,7 @@ def test_every_statement_is_listed_for_some_run():
         for plan in plans
         for statement, value in theory.as_printed(constants, plan)
     }
-    assert set(found) == {statement.name for statement in theory.STATEMENTS}
+    assert set(found) == {statement.name for statement in printed.STATEMENTS}
     assert all(map(math.isfinite, found.values()))
 
 
@@ -107,17 +109,17 @@ def test_bounds_along_a_run_equal_those_of_shorter_runs(constants, plan):
 def test_larger_batches_meet_the_differing_sample_sooner():
     plan = replace(HARMONIC, samples_per_worker=2000)
     one, many, full = (
-        theory.weak_stability(NC, replace(plan, batch_size=size)) for size in (1, 8, math.inf)
+        proved.weak_stability(NC, replace(plan, batch_size=size)) for size in (1, 8, math.inf)
     )
-    assert one < many <= full == theory.weak_gap(NC, theory.argument_stability(NC, plan))
+    assert one < many <= full == proved.weak_gap(NC, proved.argument_stability(NC, plan))
 
 
 def test_weighting_by_the_rates_helps_under_decay():
     plan = replace(DECAY, rounds=2000, lr=0.3)
-    weighted = theory.weak_empirical_risk(CC, plan, weighted=True)
-    assert weighted < theory.weak_empirical_risk(CC, plan) / 10
-    assert theory.weak_empirical_risk(CC, FIXED, weighted=True) == pytest.approx(
-        theory.weak_empirical_risk(CC, FIXED)
+    weighted = proved.weak_empirical_risk(CC, plan, weighted=True)
+    assert weighted < proved.weak_empirical_risk(CC, plan) / 10
+    assert proved.weak_empirical_risk(CC, FIXED, weighted=True) == pytest.approx(
+        proved.weak_empirical_risk(CC, FIXED)
     )
 
 
@@ -151,10 +153,10 @@ def test_memory_does_not_grow_with_the_run():
 def test_advice_is_no_worse_than_a_grid(constants):
     plan = replace(FIXED, rounds=200, local_steps=4)
     risk, best = theory.best_plan(constants, plan)
-    assert risk == pytest.approx(theory.weak_population_risk(constants, best))
+    assert risk == pytest.approx(proved.weak_population_risk(constants, best))
     assert best.rounds == plan.rounds and best.steps <= plan.steps
     grid = (
-        theory.weak_population_risk(constants, replace(plan, lr=lr, local_steps=steps, beta=beta))
+        proved.weak_population_risk(constants, replace(plan, lr=lr, local_steps=steps, beta=beta))
         for lr in np.geomspace(1e-4, 10, 40)
         for steps in (1, 2, 4)
         for beta in (0.0, 0.5, 1.0)
@@ -174,4 +176,4 @@ def test_impossible_input_is_refused():
     with pytest.raises(InputError, match="Q > 0"):
         printed.theorem_2_decaying(replace(SC, mu=0.01), DECAY)
     with pytest.raises(InputError, match="convex-concave"):
-        theory.weak_population_risk(NC, FIXED)
+        proved.weak_population_risk(NC, FIXED)

@@ -5,8 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from distsgda import theory
-from distsgda.theory import Constants, Plan, printed
+from distsgda.theory import Constants, Plan, printed, proved
 
 DECAY = Plan(workers=1, lr=1.0, alpha=0.75, beta=1.0)
 FLAT = Constants(G=0.01 * 8**0.5, L=0.01, mu=0.01, Bx=1, By=1)
@@ -24,7 +23,7 @@ def test_lemma_6_decaying():
     for t in range(1, 1501):
         apart = 0.999 * apart + 1 / t
     claim = printed.lemma_6_decaying(constants, plan, k=0)
-    assert_refutes(apart - 1 / 1500, claim, (2.276, 1.670), theory.consensus(constants, plan))
+    assert_refutes(apart - 1 / 1500, claim, (2.276, 1.670), proved.consensus(constants, plan))
 
 
 def test_theorem_2_decaying():
@@ -35,7 +34,7 @@ def test_theorem_2_decaying():
         x = np.clip(x - rate * (0.4 * x + (rng.random(len(x)) < 0.1)), -0.3, 0.3)
     claim, bound = (
         printed.theorem_2_decaying(constants, plan),
-        theory.argument_stability(constants, plan),
+        proved.argument_stability(constants, plan),
     )
     assert_refutes(2 * abs(x).mean(), claim, (0.498, 0.363), bound)
 
@@ -43,7 +42,7 @@ def test_theorem_2_decaying():
 def test_theorems_9_and_4_fixed():
     """The average of one step is the start, whose risk is 0.01."""
     plan = Plan(workers=1, rounds=1, lr=2.0)
-    bound = theory.weak_empirical_risk(FLAT, plan)
+    bound = proved.weak_empirical_risk(FLAT, plan)
     assert_refutes(0.01, printed.theorem_9_fixed(FLAT, plan), (0.01, -0.328), bound)
     assert_refutes(0.01, printed.theorem_4_fixed(FLAT, plan), (0.01, -0.319), bound)
 
@@ -51,14 +50,14 @@ def test_theorems_9_and_4_fixed():
 def test_theorem_9_decaying():
     plan = replace(DECAY, rounds=20_000)
     shortfall = np.cumprod(np.append(1, 1 - 0.01 / np.arange(1, plan.rounds))).mean()
-    claim, bound = printed.theorem_9_decaying(FLAT, plan), theory.weak_empirical_risk(FLAT, plan)
+    claim, bound = printed.theorem_9_decaying(FLAT, plan), proved.weak_empirical_risk(FLAT, plan)
     assert_refutes(0.01 * shortfall**2, claim, (0.0083, 0.00086), bound)
 
 
 def test_theorem_6():
     """One step at the rate 100 lands on the minimiser x = u, so no excess risk is left."""
     constants, plan = replace(FLAT, G=0.01 * 5**0.5), Plan(workers=1, samples_per_worker=1)
-    bound = theory.primal_stability(constants, plan, 0.0, 0.0)
+    bound = proved.primal_stability(constants, plan, 0.0, 0.0)
     assert_refutes(2, printed.theorem_6(constants, plan, 0.0), (2, 0.5), bound)
 
 
@@ -66,7 +65,7 @@ def test_theorem_7():
     constants = Constants(G=0.01 * 5**0.5, L=1, mu=0.01, mu_y=1, Bx=1, By=0.01)
     plan = replace(DECAY, rounds=10**5, samples_per_worker=1000, lr=4.0)
     excess = 0.005 * np.prod(1 - 0.04 / np.arange(1, plan.rounds + 1)) ** 2
-    bound = theory.excess_population_risk(constants, plan, excess)
+    bound = proved.excess_population_risk(constants, plan, excess)
     assert_refutes(excess, printed.theorem_7(constants, plan), (0.0019, 0.00058), bound)
 
 
@@ -76,6 +75,6 @@ def test_theorem_8_decaying():
     plan = replace(DECAY, rounds=1, samples_per_worker=10, lr=1e-6, alpha=1.0)
     claim, bound = (
         printed.theorem_8_decaying(constants, plan),
-        theory.weak_stability(constants, plan),
+        proved.weak_stability(constants, plan),
     )
     assert_refutes(2e5, claim, (2e5, 70610), bound)
