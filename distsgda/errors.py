@@ -3,11 +3,22 @@
 import errno
 import re
 
+_ALLOCATORS = re.compile(
+    "can't allocate memory|cannot allocate memory|not enough memory|out of memory|bad_alloc"
+    "|ALLOC_FAILED",
+    re.IGNORECASE,
+)
+"""torch reports most failed allocations as a plain RuntimeError."""
+
 
 class DistsgdaError(BaseException):
-    """The base of the errors below, whose message says everything that the user needs.
+    """The base of distsgda's errors, whose message says everything that the user needs.
 
-    Each of them is also an `Exception`, except `Interrupted`.
+    Each is also an `Exception`, except `Interrupted`. The command exits with its `exit_code`.
+
+    Example:
+        >>> issubclass(distsgda.Interrupted, distsgda.DistsgdaError)
+        True
     """
 
     exit_code = 1
@@ -18,14 +29,26 @@ class DistsgdaError(BaseException):
 
 
 class InputError(DistsgdaError, ValueError):
-    """A setting, file or object cannot be used. The message names the cause and the remedy."""
+    """A setting, file or object cannot be used. The message names the cause and the remedy.
+
+    Example:
+        >>> distsgda.Ball(0)
+        Traceback (most recent call last):
+        distsgda.errors.InputError: A ball needs a positive radius, not 0.
+    """
 
     exit_code = 2
     is_shared = True
 
 
 class DivergedError(DistsgdaError, Exception):
-    """A model blew up, or its objective is not finite. The folder keeps the metrics up to then."""
+    """A model blew up, or its objective is not finite. The folder keeps the metrics up to then.
+
+    Example:
+        >>> distsgda.train({"name": "quadratic", "radius": None}, lr=10, progress=False)
+        Traceback (most recent call last):
+        distsgda.errors.DivergedError: ...
+    """
 
     exit_code = 3
 
@@ -51,17 +74,13 @@ class Interrupted(DistsgdaError, KeyboardInterrupt):
     """The run saved itself and stopped on a signal. The same command continues it.
 
     Like any Ctrl-C it passes through `except Exception`, so that a loop over runs stops too.
+
+    Example:
+        >>> issubclass(distsgda.Interrupted, Exception)
+        False
     """
 
     exit_code = 75  # EX_TEMPFAIL
-
-
-_ALLOCATORS = re.compile(
-    "can't allocate memory|cannot allocate memory|not enough memory|out of memory|bad_alloc"
-    "|ALLOC_FAILED",
-    re.IGNORECASE,
-)
-"""torch reports most failed allocations as a plain RuntimeError."""
 
 
 def raise_if_out_of_memory(error: BaseException) -> None:

@@ -12,24 +12,24 @@ class Overrides:
 
     def __init__(self, module: ModuleType, functions: Mapping[str, Callable[..., Any]]) -> None:
         self._scope, self._thread = vars(module), 0
-        self._originals = {name: self._scope[name] for name in functions}
+        self._shared = {name: self._scope[name] for name in functions}
         self._routed = {
-            name: self._route(own, self._originals[name]) for name, own in functions.items()
+            name: self._route(own, self._shared[name]) for name, own in functions.items()
         }
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """Other threads still reach the module's functions, which are put back at the end."""
+        """Install the functions for this thread. Other threads still get the module's own."""
         self._thread = threading.get_ident()
         self._scope.update(self._routed)
         try:
             yield
         finally:
-            self._scope.update(self._originals)
+            self._scope.update(self._shared)
             self._thread = 0
 
-    def _route(self, own: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+    def _route(self, own: Callable[..., Any], shared: Callable[..., Any]) -> Callable[..., Any]:
         def routed(*args: Any, **kwargs: Any) -> Any:
-            return (own if threading.get_ident() == self._thread else original)(*args, **kwargs)
+            return (own if threading.get_ident() == self._thread else shared)(*args, **kwargs)
 
         return routed

@@ -53,7 +53,7 @@ def add_product(target: Tensor, left: Tensor, right: Tensor, factor: float) -> N
 
 
 class QuickLayers(TorchFunctionMode):
-    """Within it, linear layers that need no gradient use `affine`."""
+    """A torch function mode in which linear layers that need no gradient use `affine`."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None

@@ -1,7 +1,7 @@
-"""The global generators of torch, NumPy and Python, which users' code may draw from.
+"""The generators of torch, NumPy and Python that users' code draws from: seeded, and restored.
 
-A run that has the process to itself seeds them, and restores them at its end. Beside other threads
-it leaves them alone, and its users' code draws the same numbers from generators of the run's own.
+A run that has the process to itself seeds the global ones, and restores them at its end. Beside
+other threads it leaves them alone, and users' code draws the same numbers from the run's own.
 """
 
 import os
@@ -19,6 +19,7 @@ from distsgda import _torch
 from distsgda._torch import pytree
 from distsgda.per_thread import Overrides
 
+Generator = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
 Generators = tuple[torch.Generator, np.random.RandomState, random.Random]
 GLOBAL: Generators = (torch.default_generator, np.random.rand.__self__, random.random.__self__)  # type: ignore[attr-defined]
 NEVER_DRAW = ("distsgda", "tensorboard", "rich", "tqdm", "ipykernel", "IPython")
@@ -68,9 +69,9 @@ class _OwnGenerators(_torch.DispatchMode):
         devices = [getattr(value, "device", value) for value in given]
         if any(isinstance(device, torch.device) and device.type == "cuda" for device in devices):
             # Dropout on a GPU takes no generator, so the GPU's global one has to serve.
-            earlier = _gpu_state()
+            earlier = _comparable(get_states(_gpu_generators()))
             result = function(*args, **kwargs)
-            self.gpu_draws += _gpu_state() != earlier
+            self.gpu_draws += _comparable(get_states(_gpu_generators())) != earlier
             return result
         overload = _torch.overload_with_generator(function)
         if overload is None:
@@ -128,11 +129,9 @@ def run_generators() -> Iterator[None]:
 
 def global_state() -> tuple[object, ...]:
     """A value that changes whenever users' code draws from one of the run's generators."""
-    own = _this.own
-    for_torch, for_numpy, for_python = own.generators if own else GLOBAL
-    _, words, *position = for_numpy.get_state()
-    arrays = for_torch.get_state().numpy().tobytes(), np.asarray(words).tobytes()
-    return (*arrays, *position, for_python.getstate(), own.gpu_draws if own else _gpu_state())
+    if own := _this.own:
+        return *_comparable(get_states(own.generators)), own.gpu_draws
+    return _comparable(get_states([*GLOBAL, *_gpu_generators()]))
 
 
 def is_isolated() -> bool:
@@ -156,37 +155,22 @@ def preserved_globals() -> Iterator[None]:
 
     Runs in several threads take turns, since torch's tracer and settings are process-wide too.
     """
-    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
     with _one_run:
-        states = GLOBAL[0].get_state(), GLOBAL[1].get_state(), GLOBAL[2].getstate()
-        on_gpu = {device: torch.cuda.get_rng_state(device) for device in devices}
+        of_gpu = _gpu_generators()
+        states, gpu_states = get_states(GLOBAL), get_states(of_gpu)
         outer = _this.own
         _this.own = _OwnGenerators() if outer or other_threads() else None
         try:
             yield
         finally:
             if _this.own is None:  # Or it would make other threads repeat their draws.
-                GLOBAL[0].set_state(states[0])
-                GLOBAL[1].set_state(states[1])
-                GLOBAL[2].setstate(states[2])
-            for device, state in on_gpu.items():
-                torch.cuda.set_rng_state(state, device)
+                set_states(GLOBAL, states)
+            set_states(of_gpu, gpu_states)
             _this.own = outer
 
 
-def _gpu_state() -> bytes:
-    return torch.cuda.get_rng_state().numpy().tobytes() if torch.cuda.is_initialized() else b""
-
-
-# Random generators that users' code keeps for itself.
-#
-# One generator would serve all replicas in turn, and so give twins different noise. For the length
-# of a call it is therefore seeded from torch's global generator, which twins share.
-
-Generator = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
-
-
 def private_generators(objects: Iterable[Any]) -> list[Generator]:
+    """The generators among the objects that users' code keeps for itself, and that take a seed."""
     return [
         value
         for value in objects
@@ -198,50 +182,61 @@ def private_generators(objects: Iterable[Any]) -> list[Generator]:
 
 @contextmanager
 def following_torch(generators: Sequence[Generator]) -> Iterator[None]:
-    """A draw from one of them moves torch's generator on. They end as they began."""
-    earlier = [state_of(generator) for generator in generators]
+    """Seed private generators from torch's global one, which a draw from them then moves on.
+
+    Otherwise one generator would serve all replicas in turn, and give twins different noise.
+    """
+    earlier = get_states(generators)
     seed = zlib.crc32(torch.get_rng_state().numpy().data)
     for place, generator in enumerate(generators):
         _seed(generator, (seed + place) % 2**32)
-    seeded = [_mark(generator) for generator in generators]
+    seeded = _comparable(get_states(generators))
     try:
         yield
-        if seeded != [_mark(generator) for generator in generators]:
+        if seeded != _comparable(get_states(generators)):
             torch.rand(())
     finally:
-        for generator, state in zip(generators, earlier, strict=True):
-            restore(generator, state)
+        set_states(generators, earlier)
 
 
-def state_of(generator: Generator) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+def get_states(generators: Iterable[Generator]) -> list[Any]:
+    """A copy of each generator's state."""
+
+    def get(each: Generator) -> Any:
+        if isinstance(each, np.random.Generator):
+            return each.bit_generator.state
+        return each.getstate() if isinstance(each, random.Random) else each.get_state()
+
+    return [*map(get, generators)]
 
 
-def _mark(generator: Generator) -> Any:
-    """The state in a form that can be compared."""
+def set_states(generators: Iterable[Generator], states: Iterable[Any]) -> None:
+    """Put the generators back into the states that `get_states` gave."""
+    for generator, state in zip(generators, states, strict=True):
+        if isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = state
+        elif isinstance(generator, random.Random):
+            generator.setstate(state)
+        else:
+            generator.set_state(state)
 
-    def plain(value: Any) -> Any:
-        if isinstance(value, dict | tuple):
-            return [*map(plain, value.values() if isinstance(value, dict) else value)]
-        return np.asarray(value).tobytes() if hasattr(value, "shape") else value
 
-    return plain(state_of(generator))
+def _comparable(state: Any) -> Any:
+    """States hold arrays and tensors, which `==` would compare entry by entry."""
+    if isinstance(state, dict | tuple | list):
+        return tuple(map(_comparable, state.values() if isinstance(state, dict) else state))
+    return np.asarray(state).tobytes() if hasattr(state, "shape") else state
 
 
-def restore(generator: Generator, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif isinstance(generator, random.Random):
-        generator.setstate(state)
-    else:
-        generator.set_state(state)
+def _gpu_generators() -> list[torch.Generator]:
+    """The current GPU's global generator, if CUDA is in use."""
+    cuda = torch.cuda
+    return [cuda.default_generators[cuda.current_device()]] if cuda.is_initialized() else []
 
 
 def _seed(generator: Generator, seed: int) -> None:
     if isinstance(generator, np.random.Generator):
-        restore(generator, type(generator.bit_generator)(seed).state)
+        set_states([generator], [type(generator.bit_generator)(seed).state])
     elif isinstance(generator, torch.Generator):
         generator.manual_seed(seed)
     else:

@@ -1,4 +1,4 @@
-"""Score every row with every replicate's model, and take each one's AUC."""
+"""The area under the ROC curve, of each replicate's model on rows spread over processes."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -12,15 +12,16 @@ from distsgda.data.rows import Batch, Rows, blocks
 from distsgda.data.shards import Indices, Sample
 from distsgda.distributed.shadow_group import ProcessGroups
 from distsgda.errors import raise_if_out_of_memory
-from distsgda.metrics.intervals import GROUPS
+from distsgda.metrics.intervals import GROUPS, Floats
 from distsgda.problems.functional import FunctionalProblem
 
+BINS = 2**14
 SCORES_AT_ONCE = 2**22
 ROWS_AT_ONCE = {True: 2**13, False: 2**9}
 """For a small model, which is stacked, and for a large one."""
 
 
-class Ranking:
+class AucMeter:
     """Takes the AUC of a problem's scores."""
 
     def __init__(
@@ -32,7 +33,7 @@ class Ranking:
         trial: Batch,
     ) -> None:
         self.functional, self.groups, self.private = functional, groups, private
-        self.area = binned_area if private else pooled_area
+        self.area = binned_area if private else exact_area
         self._score(functional.start_model(), trial)
         self.stacked = stacked
         try:
@@ -41,22 +42,21 @@ class Ranking:
             raise_if_out_of_memory(error)
             self.stacked = False
 
-    def areas(self, models: Tensor, sample: Sample, seeds: int) -> NDArray[np.float64]:
-        """One for each row of `models`. They are right on rank 0."""
+    def areas(self, models: Tensor, sample: Sample, seeds: int) -> Floats:
+        """The AUC of each row of `models`, which is right on rank 0."""
         scored = self._by_replicate(models, sample, seeds)
         return np.array([self.area(self.groups, scores, labels) for scores, labels, _ in scored])
 
     def contributions(
         self, models: Tensor, sample: Sample, seeds: int, row_groups: Indices
-    ) -> NDArray[np.float64]:
+    ) -> Floats:
         """[replicates, groups]: what each group of the table's rows adds to each area."""
         of_rows = torch.from_numpy(row_groups).to(models.device)
-        return np.array(
-            [
-                area_contributions(self.groups, scores, labels, of_rows[own], self.private)
-                for scores, labels, own in self._by_replicate(models, sample, seeds)
-            ]
-        )
+        found = [
+            area_contributions(self.groups, scores, labels, of_rows[own], self.private)
+            for scores, labels, own in self._by_replicate(models, sample, seeds)
+        ]
+        return np.array(found)
 
     def _by_replicate(
         self, models: Tensor, sample: Sample, seeds: int
@@ -92,9 +92,6 @@ class Ranking:
         return self.functional.call(lambda x, _: scores(x, batch), *self.functional.unpack(model))
 
 
-BINS = 2**14
-
-
 def area(positives: NDArray[np.floating], negatives: NDArray[np.floating]) -> float:
     """The chance that a positive outscores a negative; a tie counts half.
 
@@ -107,19 +104,16 @@ def area(positives: NDArray[np.floating], negatives: NDArray[np.floating]) -> fl
     return float(beaten / (2 * len(positives) * len(negatives)))
 
 
-def pooled_area(groups: ProcessGroups, scores: Tensor, positive: Tensor) -> float:
-    """Exact, on rank 0, which is sent every row's score."""
-    flags = positive.cpu().numpy()
-    classes = (
-        torch.from_numpy(scores.cpu().numpy()[mask]).to(scores.device) for mask in (flags, ~flags)
-    )
-    return area(
-        *(groups.side.join_on_first(groups.measuring, part).cpu().numpy() for part in classes)
-    )
+def exact_area(groups: ProcessGroups, scores: Tensor, positive: Tensor) -> float:
+    """The exact AUC, on rank 0, which is sent every row's score."""
+    values, flags = scores.cpu().numpy(), positive.cpu().numpy()
+    classes = (torch.from_numpy(values[mask]).to(scores.device) for mask in (flags, ~flags))
+    joined = (groups.side.join_on_first(groups.measuring, part) for part in classes)
+    return area(*(part.cpu().numpy() for part in joined))
 
 
 def binned_area(groups: ProcessGroups, scores: Tensor, positive: Tensor) -> float:
-    """From histograms alone, for rows that may not leave their process. A bin is a tie."""
+    """The AUC from histograms, for rows that may not leave their process. A bin is a tie."""
     bins = _bins(groups, scores)
     counts = torch.stack([bins[mask].bincount(minlength=BINS) for mask in (positive, ~positive)])
     positives, negatives = groups.total(counts).double()
@@ -129,10 +123,10 @@ def binned_area(groups: ProcessGroups, scores: Tensor, positive: Tensor) -> floa
 
 def area_contributions(
     groups: ProcessGroups, scores: Tensor, positive: Tensor, row_groups: Tensor, private: bool
-) -> NDArray[np.float64]:
+) -> Floats:
     """What each group of rows adds to the area, from DeLong's placement values. On rank 0."""
 
-    def total(sums: NDArray[np.generic]) -> NDArray[np.float64]:
+    def total(sums: NDArray[np.generic]) -> Floats:
         own = torch.from_numpy(sums).double()
         return (groups.total(own) if private else own).numpy()
 

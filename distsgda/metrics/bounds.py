@@ -22,15 +22,8 @@ from distsgda.topology import Network
 # The proofs cover what is listed here and nothing else, so a new setting, value or option of a
 # problem gets no bound until it has been checked against them.
 COVERED_SETTINGS = {
-    *(
-        "problem",
-        "data",
-        "topology.path",
-        "topology.degree",
-        "schedule.alpha",
-        "schedule.beta",
-        "workers",
-    ),
+    *("problem", "data", "workers"),
+    *("topology.path", "topology.degree", "schedule.alpha", "schedule.beta"),
     *("samples_per_worker", "rounds", "local_steps", "batch_size", "lr", "lr_dual", "seed"),
     *("participation", "replicates", "dtype", "average", "risks", "solver", "eval_every", "shadow"),
     *("allreduce", "shared_memory", "device", "engine", "threads", "memory_gb", "timeout", "out"),
@@ -54,8 +47,11 @@ COVERED_OPTIONS = {
     *("constants", "exact", "draw", "objective_limit"),
 }
 
+_EACH_ROUND = [proved.bound_name(metric) for metric in proved.EACH_ROUND]
+_EXCESS = "risk/excess_primal/empirical"
+_PRIMAL, _POPULATION = "stability/primal", "risk/excess_primal/population"
 _ROUNDING = 1e-6
-# The directions in which a ball, a box and a simplex reach furthest.
+# The directions in which a ball, a box and a simplex extend furthest.
 _FAR_POINTS = (
     lambda tensor: torch.full_like(tensor, 1e15),
     lambda tensor: torch.full_like(tensor, -1e15),
@@ -65,6 +61,8 @@ _FAR_POINTS = (
 
 @dataclass(frozen=True)
 class Coverage:
+    """A run as the proofs see it: its constants, its plan and the conditions that it fails."""
+
     constants: Constants | None
     plan: Plan
     unmet: tuple[str, ...]
@@ -83,6 +81,7 @@ class Coverage:
 
 
 def plan_of(config: Config, network: Network, smallest_shard: int, start: float = 0.0) -> Plan:
+    """The quantities of a run's settings that enter the bounds."""
     return Plan(
         workers=network.workers,
         samples_per_worker=smallest_shard,
@@ -140,15 +139,6 @@ def unmet_by_problem(
             yield f"project_{player} must keep ‖{player}‖ within B{player}={limit:g}, and does not"
 
 
-def _norm(tensors: Iterable[Tensor]) -> float:
-    return math.hypot(*(float(tensor.double().norm()) for tensor in tensors))
-
-
-_EACH_ROUND = [proved.bound_name(metric) for metric in proved.EACH_ROUND]
-_EXCESS = "risk/excess_primal/empirical"
-_PRIMAL, _POPULATION = "stability/primal", "risk/excess_primal/population"
-
-
 def coverage_of(
     config: Config,
     functional: FunctionalProblem,
@@ -171,7 +161,7 @@ def coverage_of(
 
 
 class RunBounds:
-    """A bound is logged if the proofs cover the run, and the run measures what it bounds."""
+    """The bounds that a run logs: those that cover it, on figures that it measures."""
 
     def __init__(self, config: Config, coverage: Coverage, measured: Collection[str]) -> None:
         self.replicates = config.replicates.count
@@ -199,7 +189,7 @@ class RunBounds:
                 self.ceilings[proved.bound_name(metric)] = proved.ceiling(constants, metric)
 
     def each_round(self, block: range) -> dict[str, Floats]:
-        """As [rounds, replicates]. TensorBoard would cut off a sparser curve as outliers."""
+        """Bounds as [rounds, replicates]. TensorBoard would cut off sparser ones as outliers."""
         curves = self.bounds.each_round(block) if self.ceilings else {}
         named = {proved.bound_name(metric): curve[:, None] for metric, curve in curves.items()}
         return {k: v.repeat(self.replicates, 1) for k, v in named.items() if k in self.ceilings}
@@ -230,3 +220,7 @@ class RunBounds:
             if name in estimates and proved.says_nothing(float(estimates[name][0]), ceiling)
         ]
         return {"unmet": self.unmet, "ceilings": self.ceilings, "say_nothing": empty}
+
+
+def _norm(tensors: Iterable[Tensor]) -> float:
+    return math.hypot(*(float(tensor.double().norm()) for tensor in tensors))

@@ -18,13 +18,12 @@ from distsgda.data.shards import Indices, Shards
 from distsgda.metrics.auc import SCORES_AT_ONCE
 from distsgda.metrics.intervals import GROUPS, Contributions, Floats
 from distsgda.metrics.objectives import ROWS_AT_ONCE, Figures, ObjectiveMeter
-from distsgda.metrics.risks import Risks
+from distsgda.metrics.risks import RISK_OF, Measurements
 from distsgda.problems.exact import Points
 
 STACKED_ROWS, STACKED_MODELS = 2048, 32
 _RISKS = {"strong_pd": "lower", "excess_primal": "minimum"}
 """Each risk is `Responses.upper` less this."""
-_PARTS = {"empirical": "train", "population": "test"}
 
 
 class ContributionMeter:
@@ -32,7 +31,7 @@ class ContributionMeter:
 
     def __init__(
         self,
-        evaluation: ObjectiveMeter,
+        meter: ObjectiveMeter,
         shards: Shards,
         names: list[str],
         fresh: bool,
@@ -41,14 +40,10 @@ class ContributionMeter:
         """`fresh`: the problem draws each construction's rows anew, so that they share no file."""
         self.names = names
         self.risk_prefixes = [p for p in ("", "estimate/") if f"{p}gap/strong_pd" in names]
-        self.evaluation, self.functional, self.groups = (
-            evaluation,
-            evaluation.functional,
-            evaluation.groups,
-        )
-        self.replicates, self.stacked = evaluation.config.replicates, stacked
+        self.meter, self.functional, self.groups = meter, meter.functional, meter.groups
+        self.replicates, self.stacked = meter.config.replicates, stacked
         self.shares_file = not fresh or self.replicates.datasets == 1
-        test, group = evaluation.samples["test"], self.groups.side
+        test, group = meter.samples["test"], self.groups.side
         counts = self._total(np.eye(group.size)[group.place] * test.table.count)
         places = {"test": int(counts[: group.place].sum()) + np.arange(test.table.count)}
         places |= {"train": shards.origin} if self.shares_file else {}
@@ -56,14 +51,16 @@ class ContributionMeter:
         self.keys = {part: _keys(rows) for part, rows in places.items()}
         self.row_groups: dict[str, Indices] = {}
         for part, keys in self.keys.items():
-            clusters = evaluation.samples[part].clusters
-            self.row_groups[part] = randomness.integers(
-                keys if clusters is None else _keys(clusters), GROUPS
-            )
+            clusters = meter.samples[part].clusters
+            grouped_by = keys if clusters is None else _keys(clusters)
+            self.row_groups[part] = randomness.integers(grouped_by, GROUPS)
         self.share, self.twin_scale = self._twin_scale(shards)
 
     def at(
-        self, sides: list[Tensor], found: Risks, measure: Callable[[list[Tensor]], Risks]
+        self,
+        sides: list[Tensor],
+        found: Measurements,
+        measure: Callable[[list[Tensor]], Measurements],
     ) -> dict[str, Contributions]:
         """From the models on S and, if there is a shadow, on S′. `found` is `measure(sides)`."""
         models, twins = sides[0], self._twin_changes(sides, measure)
@@ -86,7 +83,7 @@ class ContributionMeter:
         return contributions
 
     def _twin_changes(
-        self, sides: list[Tensor], measure: Callable[[list[Tensor]], Risks]
+        self, sides: list[Tensor], measure: Callable[[list[Tensor]], Measurements]
     ) -> Figures:
         """Each figure's change along the way to the twin, extended to that of a whole new file.
 
@@ -96,46 +93,38 @@ class ContributionMeter:
             return {}
         functional, (models, twins) = self.functional, sides
         step = (twins - models) * torch.from_numpy(self.twin_scale).to(models)[:, None]
-        step[:, functional.trained.width :] = (
-            0  # Buffers, such as variances, have ranges of their own.
-        )
+        width = functional.trained.width
+        step[:, width:] = 0  # Buffers, such as variances, have ranges of their own.
         ends = models + step, models - step
         for model in (*ends[0], *ends[1]):
-            point = functional.ordered(functional.project(functional.unpack(model)[0]))
-            model[: functional.trained.width] = functional.trained.pack(
-                point, functional.dtype, functional.device
-            )
+            model[:width] = functional.project_row(model)
         ahead, behind = (measure([end]).each for end in ends)
         with np.errstate(invalid="ignore"):
             return {name: (ahead[name] - behind[name]) / 2 for name in ahead}
 
     def _twin_scale(self, shards: Shards) -> tuple[float, Floats | None]:
         """S's share of the file, and the factor from a twin's change to a new file's, if any."""
-        sizes, config = shards.sizes, self.evaluation.config
+        sizes, config = shards.sizes, self.meter.config
         terms = [sizes, 1 / sizes, shards.perturbed / sizes**2.0]
         rows, every, replaced = self._total(np.sum(terms, 1))
         share = float(rows[0]) / shards.pool if self.shares_file and shards.pool else 1.0
-        random_twins = self.groups.layout.paired and config.perturb in (
-            "per_worker",
-            "single",
-        )
+        random_twins = self.groups.layout.paired and config.perturb in ("per_worker", "single")
         if not (random_twins and share < 1 and replaced.all() and self.replicates.datasets > 1):
             return min(share, 1.0), None
         return share, np.sqrt(share * every / (2 * replaced)).repeat(self.replicates.seeds)
 
-    def _of_part(self, models: Tensor, part: str, found: Risks) -> dict[str, Floats]:
+    def _of_part(self, models: Tensor, part: str, found: Measurements) -> dict[str, Floats]:
         """[replicates, GROUPS] for the objective, each metric, AUC and each risk."""
-        evaluation, seeds = self.evaluation, self.replicates.seeds
-        sample, row_groups = evaluation.samples[part], self.row_groups[part]
+        meter, seeds = self.meter, self.replicates.seeds
+        sample, row_groups = meter.samples[part], self.row_groups[part]
         whole = found.not_means.get(part, [])
-        parts = self._of_means(models, part, [m for m in evaluation.means if m not in whole])
+        parts = self._of_means(models, part, [m for m in meter.means if m not in whole])
         if whole:
-            parts |= evaluation.whole_set.contributions(models, part, whole, row_groups)
-        if evaluation.ranking:
-            parts["auc"] = evaluation.ranking.contributions(models, sample, seeds, row_groups)
-        where = next(where for where, own in _PARTS.items() if own == part)
+            parts |= meter.whole_set.contributions(models, part, whole, row_groups)
+        if meter.ranking:
+            parts["auc"] = meter.ranking.contributions(models, sample, seeds, row_groups)
         for prefix in self.risk_prefixes:
-            replies = found.replies.get(prefix + where)
+            replies = found.replies.get(prefix + RISK_OF[part])
             if not self._total(np.array([float(replies is not None)]))[0]:
                 continue
             # A best response moves with the rows too, but at first order that changes nothing.
@@ -145,19 +134,16 @@ class ContributionMeter:
                 for name in ("upper", *_RISKS.values())
             }
             for kind, less in _RISKS.items():
-                parts[f"{prefix}risk/{kind}"] = (
-                    losses["upper"]["objective"] - losses[less]["objective"]
-                )
+                upper, lower = losses["upper"]["objective"], losses[less]["objective"]
+                parts[f"{prefix}risk/{kind}"] = upper - lower
         return parts
 
     def _shared(self, points: Points | Tensor | None, like: Tensor) -> Tensor:
         """Rank 0's points as models, on every process."""
         models = like.clone() if points is not None else torch.zeros_like(like)
         if isinstance(points, Points):
-            views = self.functional.trained.views(
-                models.unflatten(0, (self.replicates.datasets, -1))
-            )
-            for name, view in views.items():
+            by_dataset = models.unflatten(0, (self.replicates.datasets, -1))
+            for name, view in self.functional.trained.views(by_dataset).items():
                 view.copy_(torch.tensor(getattr(points, name[0])[name[2:]]))
         elif points is not None:
             models.copy_(points)
@@ -165,7 +151,7 @@ class ContributionMeter:
 
     def _of_means(self, models: Tensor, part: str, names: list[str]) -> dict[str, Floats]:
         """Each group's weighted sum of its rows' deviations from the mean."""
-        sample, row_groups = self.evaluation.samples[part], self.row_groups[part]
+        sample, row_groups = self.meter.samples[part], self.row_groups[part]
         by_rows = self.stacked and self._splits_into_rows(models[0], part, names)
         sums = np.zeros((len(models), len(names) + 1, GROUPS))
         at_once = min(STACKED_MODELS, max(1, SCORES_AT_ONCE // (sample.table.count or 1)))
@@ -189,7 +175,7 @@ class ContributionMeter:
 
     def _row_values(self, models: Tensor, replicates: range, part: str, names: list[str]) -> Floats:
         """[replicates, names, rows of the table], with each row as a batch of its own."""
-        table, keys = self.evaluation.samples[part].table, self.keys[part]
+        table, keys = self.meter.samples[part].table, self.keys[part]
         chosen = models[replicates.start : replicates.stop]
         found = [chosen.new_empty(len(chosen), len(names), 0)]
         for index, batch in enumerate(blocks(table, STACKED_ROWS)):
@@ -200,7 +186,7 @@ class ContributionMeter:
     def _each_row(self, models: Tensor, batch: Any, noise: list[Tensor], names: list[str]) -> Any:
         def of_row(model: Tensor, row: Any, noise: list[Tensor]) -> Tensor:
             batch, *drawn = pytree.tree_map(lambda member: member[None], (row, *noise))
-            values = self.evaluation.values(model, batch, drawn, names)
+            values = self.meter.values(model, batch, drawn, names)
             return torch.stack([value.to(model.dtype).mean() for value in values.values()])
 
         of_model = torch.vmap(of_row, (None, 0, 0), out_dims=1)
@@ -208,7 +194,7 @@ class ContributionMeter:
 
     def _splits_into_rows(self, model: Tensor, part: str, names: list[str]) -> bool:
         """Whether vmap can give each row's values, and their means are those of a batch."""
-        table, fails = self.evaluation.samples[part].table, False
+        table, fails = self.meter.samples[part].table, False
         if count := min(table.count, 16):
             batch = table.take(torch.arange(count))
             noise = self._noise(self.keys[part][:count], range(1))
@@ -218,15 +204,15 @@ class ContributionMeter:
                 # Sixteen rows cannot exhaust memory unless the batches that take over do too.
                 fails = True
             else:
-                values = self.evaluation.values(model, batch, [n[0] for n in noise], names)
+                values = self.meter.values(model, batch, [n[0] for n in noise], names)
                 whole = torch.stack([value.to(each).mean() for value in values.values()])
                 fails = not ((each.mean(1) - whole).abs() <= 1e-3 * each.abs().mean(1)).all()
         return not self._total(np.array([float(fails)]))[0]
 
     def _by_batches(self, models: Tensor, replicate: int, part: str, names: list[str]) -> Floats:
         """[names, GROUPS] weighted sums, from batches within one worker and one group."""
-        evaluation, row_groups = self.evaluation, self.row_groups[part]
-        sample, sums = evaluation.samples[part], np.zeros((len(names), GROUPS))
+        meter, row_groups = self.meter, self.row_groups[part]
+        sample, sums = meter.samples[part], np.zeros((len(names), GROUPS))
         for rows, weights in sample.by_worker(replicate // self.replicates.seeds):
             for group in np.unique(row_groups[rows]):
                 members = np.flatnonzero(row_groups[rows] == group)
@@ -234,17 +220,13 @@ class ContributionMeter:
                     # A loss may squeeze away a batch of one, and a repeated row has the same mean.
                     own = rows[piece].repeat(2 if len(piece) == 1 else 1)
                     key = randomness.fold(self.keys[part][own[:1]], replicate)[0]
-                    means = evaluation.batch_means(models[replicate], sample, [(key, own)], names)
+                    means = meter.batch_means(models[replicate], sample, [(key, own)], names)
                     sums[:, group] += weights[piece].sum() * np.array([*means.values()])
         return sums
 
     def _noise(self, keys: randomness.Keys, replicates: range) -> list[Tensor]:
         """The problem's noise, if it has any, as [replicates, rows, …]."""
-        functional, noise = self.functional, self.functional.problem.noise
-        if noise is None:
-            return []
-        keys = randomness.fold(keys, np.array(replicates)[:, None])
-        return [noise.draw(keys, functional.dtype).to(functional.device)]
+        return self.functional.noise(randomness.fold(keys, np.array(replicates)[:, None]))
 
     def _total(self, values: Floats) -> Floats:
         return self.groups.total(torch.from_numpy(values)).numpy()

@@ -15,7 +15,8 @@ from distsgda.metrics.extreme import common_noise, companions, some_places
 from distsgda.metrics.objectives import ObjectiveMeter
 from distsgda.metrics.risks import (
     KINDS,
-    Risks,
+    RISK_OF,
+    Measurements,
     halves,
     replicate_pools,
     risk_names,
@@ -27,24 +28,24 @@ from distsgda.metrics.solver import SIGNS, SolvedObjective, Solver, Term
 from distsgda.problems.exact import Floats
 
 ESTIMATE = "estimate/"
-_WHERE = {"train": "empirical", "test": "population"}
+_ROWS, _PASSES = 7, 2
 
 
 class EstimatedRisks:
-    """All the processes of the S side call it in step."""
+    """Takes the `estimate/` figures by the solver, in step on all processes of the S side."""
 
-    def __init__(self, evaluation: ObjectiveMeter, shards: Shards) -> None:
-        config, groups = evaluation.config, evaluation.groups
-        self.functional, self.replicates = evaluation.functional, config.replicates
+    def __init__(self, meter: ObjectiveMeter, shards: Shards) -> None:
+        config, groups = meter.config, meter.groups
+        self.functional, self.replicates = meter.functional, config.replicates
         self.pools = replicate_pools(config.replicates)
         solver = Solver(self.functional, groups.total, config.solver.steps, config.seed)
         self.objectives = {
-            _WHERE[part]: SolvedObjective(
+            RISK_OF[part]: SolvedObjective(
                 solver,
-                [partial(evaluation.arguments, part, index) for index in range(len(sample.rows))],
+                [partial(meter.arguments, part, index) for index in range(len(sample.rows))],
                 self.pools,
             )
-            for part, sample in evaluation.samples.items()
+            for part, sample in meter.samples.items()
         }
         self.weak_search = WeakSearch(solver, shards, groups.layout.workers)
         has_test = shards.test is not None
@@ -53,36 +54,32 @@ class EstimatedRisks:
         across = weak_names(has_test, self.replicates, groups.layout.paired)
         self.across = [ESTIMATE + name for name in across]
 
-    def at(self, sides: list[Tensor]) -> Risks:
+    def at(self, sides: list[Tensor]) -> Measurements:
         """From [replicates, columns] on S and, if there is a shadow, on S′."""
         models, *twins = (side.unflatten(0, (self.replicates.datasets, -1)) for side in sides)
         with self.functional.evaluating(), np.errstate(all="ignore"):
             solved = {where: objective(models) for where, objective in self.objectives.items()}
             figures = risks({where: found for where, (found, _) in solved.items()}, self.pools)
             *own, pooled = np.max([residuals for _, residuals in solved.values()], 0)
-            figures.each.update(
-                {f"residual/{kind}": r.ravel() for kind, r in zip(KINDS, own, strict=True)}
-            )
+            for kind, residual in zip(KINDS, own, strict=True):
+                figures.each[f"residual/{kind}"] = residual.ravel()
             if len(self.pools):
                 figures.across["residual/weak_pd"] = float(pooled.max()), np.nan, np.nan
             if twins and self.replicates.seeds > 1:
                 differences, residual = self.weak_search(models, twins[0])
                 figures.add(weak_stability(differences))
                 figures.across["residual/weak"] = residual, np.nan, np.nan
-        return Risks().add(figures, ESTIMATE)
-
-
-# Weak stability by the inner solver, for any problem.
-#
-# The supremum over one test sample a worker runs over some rows of its shard, among them the two
-# in which S and S′ differ. The search alternates between those rows and the responses x′ and y′.
-# For a loss that needs a batch, the test sample is that row together with its `companions`.
-
-_ROWS, _PASSES = 7, 2
+        return Measurements().add(figures, ESTIMATE)
 
 
 @dataclass(frozen=True)
 class WeakSearch:
+    """The search for the test samples and responses x′ and y′ at which weak stability is worst.
+
+    It alternates between the two. A worker's test sample runs over some rows of its shard, among
+    them the two in which S and S′ differ. For a loss that needs a batch, `companions` join the row.
+    """
+
     solver: Solver
     shards: Shards
     workers: int

@@ -20,7 +20,7 @@ from distsgda.metrics.intervals import (
     mean_interval,
 )
 from distsgda.metrics.objectives import Figures, ObjectiveMeter
-from distsgda.metrics.risks import ExactRisks, Risks, has_closed_forms
+from distsgda.metrics.risks import ExactRisks, Measurements, has_closed_forms
 from distsgda.metrics.rounding import mostly_rounding, rounding_level
 from distsgda.metrics.stability import distances
 from distsgda.problems.functional import FunctionalProblem
@@ -59,9 +59,7 @@ class Evaluator:
         self.objectives = ObjectiveMeter(
             config, functional, shards, groups, source.private, stacked
         )
-        self.objectives.pictures(
-            self.functional.start_model()
-        )  # So that a fault shows before training.
+        self.objectives.pictures(functional.start_model())  # A fault shows before training.
         mean_interval(np.zeros(config.replicates.count), 1)  # Its slow import belongs to start-up.
         self.meters: list[ExactRisks | EstimatedRisks] = []
         if groups.on_main and has_closed_forms(config, self.functional):
@@ -85,17 +83,14 @@ class Evaluator:
     def evaluate(
         self, averages: dict[str, list[Tensor]], round: int, with_contributions: bool
     ) -> Evaluation:
-        """`averages` are those of `Replicas.worker_averages`. The result is whole on rank 0."""
+        """Measure the models of `Replicas.worker_averages`. The result is whole on rank 0."""
         evaluation = Evaluation()
         if not self.groups.on_main:
             return evaluation
         last = averages[""]
-        steps, workers = (
-            round * self.objectives.config.local_steps,
-            self.groups.layout.workers,
-        )
+        steps, workers = round * self.objectives.config.local_steps, self.groups.layout.workers
         evaluation.rounding = rounding_level(last[0], self.functional.start, steps, workers)
-        found, models = Risks(), {"": last}
+        found, models = Measurements(), {"": last}
         if AVERAGE in averages:
             models[AVERAGE] = _with_buffers(averages[AVERAGE], last)
         for prefix, sides in models.items():
@@ -112,8 +107,7 @@ class Evaluator:
     def estimates(self, latest: Figures, evaluation: Evaluation) -> dict[str, Estimate]:
         """The means and 95% intervals of one round. `latest` has all its figures, by replicate."""
         seeds, across = self.objectives.config.replicates.seeds, evaluation.across
-        found = estimates(latest, across, seeds, self.on_test_rows, evaluation.contributions)
-        return {name: Estimate(*ends) for name, ends in found.items()}
+        return estimates(latest, across, seeds, self.on_test_rows, evaluation.contributions)
 
     def mostly_rounding(self, latest: Figures, evaluation: Evaluation) -> list[str]:
         """The stability figures of one round that rounding may mostly account for."""
@@ -123,14 +117,14 @@ class Evaluator:
         return mostly_rounding(latest | across, evaluation.rounding)
 
     def pictures(self, averages: dict[str, list[Tensor]]) -> dict[str, Tensor]:
-        """Of replicate 0, from each side."""
+        """The problem's pictures of replicate 0, from each side."""
         return {
             f"{name}/{side}": images
             for side, models in zip(SIDE_NAMES, averages[""], strict=False)
             for name, images in self.objectives.pictures(models[0]).items()
         }
 
-    def _of_models(self, sides: list[Tensor]) -> Risks:
+    def _of_models(self, sides: list[Tensor]) -> Measurements:
         found = self.objectives.at(sides[0])
         for meter in self.meters:
             found.add(meter.at(sides))
@@ -146,12 +140,11 @@ class Evaluator:
         }
         return [n for n in self.names + self.across if involves_test_rows(n) and n not in known]
 
-    def _distances(self, models: Tensor, twins: Tensor) -> Risks:
+    def _distances(self, models: Tensor, twins: Tensor) -> Measurements:
         gap, layers = (models - twins).square().cpu().numpy(), self.functional.layers()
         squares = np.stack([gap[:, span].sum(-1) for span in layers.values()], -1)
-        return Risks(
-            {k: v for k, v in distances(layers, squares).items() if k in AVERAGE_DISTANCES}
-        )
+        found = distances(layers, squares)
+        return Measurements({k: v for k, v in found.items() if k in AVERAGE_DISTANCES})
 
 
 def _with_buffers(sides: list[Tensor], last: list[Tensor]) -> list[Tensor]:

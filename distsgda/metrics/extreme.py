@@ -33,8 +33,7 @@ def some_places(shards: Shards, count: int) -> tuple[Indices, Indices]:
 
 def common_noise(functional: FunctionalProblem, seed: int, rows: int) -> list[Tensor]:
     """The problem's declared noise, alike for all rows, so that they differ by their data alone."""
-    keys, noise = randomness.keys(seed, Stream.SEARCH).repeat(rows), functional.problem.noise
-    return [noise.draw(keys, functional.dtype).to(functional.device)] if noise else []
+    return functional.noise(randomness.keys(seed, Stream.SEARCH).repeat(rows))
 
 
 def companions(shards: Shards, functional: FunctionalProblem, seed: int) -> Indices:
@@ -45,16 +44,12 @@ def companions(shards: Shards, functional: FunctionalProblem, seed: int) -> Indi
     """
     seed_globals(seed)
     row = shards.table.take(torch.tensor(shards.rows[0, 0, :1]))
-    arguments: tuple[Any, ...] = (
-        *functional.unpack(functional.start_model()),
-        row,
-        *common_noise(functional, seed, 1),
-    )
+    z, buffers = functional.unpack(functional.start_model())
+    noise = common_noise(functional, seed, 1)
     try:
         with functional.evaluating(), warnings.catch_warnings(action="ignore"):
-            takes_one_row = bool(
-                functional.call(functional.problem.loss, *arguments).isfinite().all()
-            )
+            loss = functional.call(functional.problem.loss, z, buffers, row, *noise)
+            takes_one_row = bool(loss.isfinite().all())
     except (ValueError, IndexError, ZeroDivisionError):
         takes_one_row = False
     return some_places(shards, 1 if takes_one_row else 1 + _COMPANIONS)[1][..., 1:]
@@ -63,7 +58,7 @@ def companions(shards: Shards, functional: FunctionalProblem, seed: int) -> Indi
 def extreme_shards(
     shards: Shards, functional: FunctionalProblem, total: Callable[[Tensor], Tensor], seed: int
 ) -> Shards:
-    """All the processes of a side call this together."""
+    """The shards with the replacements that the search finds. A side's processes all call it."""
     others = companions(shards, functional, seed)
     places, rows = some_places(shards, _PLACES)
     position, replacement = shards.position.copy(), shards.replacement.copy()

@@ -190,6 +190,38 @@ def quantile(degrees: float, comparisons: int = 1) -> float:
     return float(stdtrit(degrees, 1 - (1 - CONFIDENCE) / 2 / comparisons))
 
 
+def estimates(
+    each: Mapping[str, Floats],
+    across: Mapping[str, Estimate],
+    seeds: int,
+    on_test_rows: Collection[str],
+    contributions: Mapping[str, Contributions],
+) -> dict[str, Estimate]:
+    """Means and intervals of the figures of `each` replicate, and of those `across` them.
+
+    A figure `on_test_rows` has an interval only if its contributions were measured.
+    """
+    plain = np.transpose(mean_interval(np.array([*each.values()]), seeds)).tolist()
+    found: dict[str, Any] = dict(zip(each, plain, strict=True)) | dict(across)
+    for name in found.keys() & on_test_rows:
+        if name in each:
+            found[name] = interval_on_new_data(each[name], seeds, contributions.get(name))
+            continue
+        # A weak risk sums nearly the same losses over the rows as the strong one does.
+        mean, low, high = found[name]
+        strong = name.replace("weak_pd", "strong_pd")
+        margin = math.nan
+        if strong in contributions:
+            with np.errstate(all="ignore"):
+                margin = contributions[strong].covariance(each[strong], seeds).margin()
+        if math.isfinite(mean):
+            low = mean - math.hypot(mean - low, margin)
+            high = mean + math.hypot(high - mean, margin)
+        found[name] = mean, low, high
+    cut = {name: within_range(name, *ends) for name, ends in found.items()}
+    return {name: Estimate(*map(float, ends)) for name, ends in cut.items()}
+
+
 def _through_rows(contributions: Floats) -> Variance:
     """From [groups, units]. A unit's product with itself is left out, since B counts it."""
     products = _cross_products(contributions[contributions.any(1)])
@@ -205,41 +237,3 @@ def _cross_products(table: Floats) -> Floats:
     """For each row, the mean product of two of its entries."""
     count = table.shape[1]
     return (table.sum(1) ** 2 - np.square(table).sum(1)) / (count * (count - 1))
-
-
-Interval = tuple[float, float, float]
-"""A mean, and the ends of its interval."""
-
-
-def estimates(
-    each: Mapping[str, Floats],
-    across: Mapping[str, Interval],
-    seeds: int,
-    on_test_rows: Collection[str],
-    contributions: Mapping[str, Contributions],
-) -> dict[str, Interval]:
-    """From figures with a value for `each` replicate, and those that exist only `across` them.
-
-    A figure `on_test_rows` has an interval only if its contributions were measured.
-    """
-    plain = np.transpose(mean_interval(np.array([*each.values()]), seeds)).tolist()
-    found = dict(zip(each, map(tuple, plain), strict=True)) | dict(across)
-    for name in found.keys() & on_test_rows:
-        if name in each:
-            found[name] = interval_on_new_data(each[name], seeds, contributions.get(name))
-            continue
-        # A weak risk sums nearly the same losses over the rows as the strong one does.
-        mean, low, high = found[name]
-        strong = name.replace("weak_pd", "strong_pd")
-        margin = math.nan
-        if strong in contributions:
-            with np.errstate(all="ignore"):
-                margin = contributions[strong].covariance(each[strong], seeds).margin()
-        if math.isfinite(mean):
-            low, high = (
-                mean - math.hypot(mean - low, margin),
-                mean + math.hypot(high - mean, margin),
-            )
-        found[name] = mean, low, high
-    cut = {name: within_range(name, *ends) for name, ends in found.items()}
-    return {name: (mean, float(low), float(high)) for name, (mean, low, high) in cut.items()}

@@ -1,38 +1,42 @@
 """The objective, AUC and a problem's own metrics, at the worker average, on S and on test rows.
 
-Every process of the S side evaluates its own rows, in step with the others.
+Every process of the S side evaluates its own rows, in step with the others, and the results
+are complete on rank 0.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from distsgda import randomness
+from distsgda._torch import pytree
 from distsgda.config import Config
 from distsgda.data.rows import Batch
 from distsgda.data.shards import Indices, Sample, Shards
 from distsgda.distributed.shadow_group import ProcessGroups
 from distsgda.errors import InputError
-from distsgda.metrics.auc import Ranking
-from distsgda.metrics.risks import Risks, has_closed_forms
-from distsgda.metrics.whole_set import WholeSet
+from distsgda.metrics.auc import AucMeter
+from distsgda.metrics.intervals import GROUPS, Floats
+from distsgda.metrics.risks import Measurements, has_closed_forms
 from distsgda.problems.functional import FunctionalProblem
 from distsgda.products import QuickLayers
 from distsgda.randomness import Stream
 from distsgda.seeding import seed_globals
 
-Figures = dict[str, NDArray[np.float64]]
+Figures = dict[str, Floats]
 """Metrics by name, with one value for each replicate."""
 Piece = tuple[np.uint64, Indices]
 """Some rows of a sample's table, after the key of their noise."""
 
 ROWS_AT_ONCE = 512
+TOLERANCE = 1e-5
+"""Relative. A metric may be computed in float32 whatever the run's dtype."""
 
 
 class ObjectiveMeter:
@@ -51,12 +55,12 @@ class ObjectiveMeter:
         self.config, self.functional, self.groups = config, functional, groups
         self._products = nullcontext if stacked else QuickLayers
         self.samples = {"train": shards.train} | ({"test": shards.test} if shards.test else {})
-        self.whole_set, some = WholeSet(self, private), shards.rows[0, 0, :2]
+        self.whole_set, some = WholeSetMetrics(self, private), shards.rows[0, 0, :2]
         # A first call names the problem's metrics, and shows a fault in them before training.
         with functional.evaluating():
             batch, start = shards.table.take(torch.from_numpy(some)), functional.start_model()
             self.means = [*self.batch_means(start, shards.train, [(np.uint64(0), some)])]
-            self.ranking = functional.problem.scores and Ranking(
+            self.ranking = functional.problem.scores and AucMeter(
                 functional, groups, private, stacked, batch
             )
         self.needs_rows = len(self.means) > 1 or not has_closed_forms(config, functional)
@@ -66,9 +70,9 @@ class ObjectiveMeter:
         if shards.test:
             self.names += [f"gap/{kind}" for kind in ("objective", "auc") if kind in kinds]
 
-    def at(self, models: Tensor) -> Risks:
-        """`models` has a row for each replicate. The figures are complete on rank 0."""
-        found = Risks()
+    def at(self, models: Tensor) -> Measurements:
+        """The figures of `models`, which has a row for each replicate."""
+        found = Measurements()
         figures = found.each
         with self.functional.evaluating():
             for part, sample in self.samples.items():
@@ -111,22 +115,14 @@ class ObjectiveMeter:
             batch, noise = self.joined(sample, [piece])
             yield (batch, *noise), weight
 
-    def _noise(self, key: np.uint64, size: int) -> list[Tensor]:
-        functional, noise = self.functional, self.functional.problem.noise
-        if noise is None:
-            return []
-        keys = randomness.fold(np.array([key]), np.arange(size))
-        return [noise.draw(keys, functional.dtype).to(functional.device)]
-
     def _means(self, models: Tensor, part: str) -> tuple[Figures, list[str]]:
         """The objective and the metrics, and which of the metrics turned out not to be means."""
         sums, by_batch = np.zeros((len(self.means), len(models))), []
         for replicate, model in enumerate(models):
             found = []
             for piece, weight in self.batches(part, replicate):
-                found.append(
-                    [*self.batch_means(model, self.samples[part], [piece], self.means).values()]
-                )
+                means = self.batch_means(model, self.samples[part], [piece], self.means)
+                found.append([*means.values()])
                 with np.errstate(all="ignore"):
                     sums[:, replicate] += weight * np.array(found[-1])
             by_batch.append(np.array(found))
@@ -154,7 +150,8 @@ class ObjectiveMeter:
     def joined(self, sample: Sample, pieces: Sequence[Piece]) -> tuple[Batch, list[Tensor]]:
         """The pieces as one batch, and a list that holds its noise if the problem has any."""
         batch = sample.table.take(torch.from_numpy(np.concatenate([rows for _, rows in pieces])))
-        noises = zip(*(self._noise(key, len(rows)) for key, rows in pieces), strict=True)
+        keys = (randomness.fold(np.array([key]), np.arange(len(rows))) for key, rows in pieces)
+        noises = zip(*map(self.functional.noise, keys), strict=True)
         return batch, [torch.cat(noise) for noise in noises]
 
     def batch_means(
@@ -186,6 +183,116 @@ class ObjectiveMeter:
         if names is None or "objective" in names:
             found = {"objective": functional.call(problem.loss, *arguments), **found}
         return {name: torch.as_tensor(found[name]).detach() for name in names or found}
+
+
+class WholeSetMetrics:
+    """Finds the metrics that are not means, such as F1, and takes them over all rows at once."""
+
+    def __init__(self, meter: ObjectiveMeter, private: bool) -> None:
+        self.meter, self.groups = meter, meter.groups
+        self.is_scattered = private and self.groups.side.size > 1
+        """Whether the rows lie in several processes, which they may not leave."""
+
+    def not_means(self, models: Tensor, part: str, by_batch: Sequence[Floats]) -> list[str]:
+        """The metrics whose value on two batches together is not the mean of their values.
+
+        `by_batch` has each replicate's [batches, objective and metrics] values. Every evaluation
+        asks anew, since a model that has learnt nothing can make any metric look like a mean.
+        """
+        names = self.meter.means[1:]
+        if not names:
+            return []
+        votes, tried = torch.zeros(len(names)), dict[tuple[int, int, int], Any]()
+        for index in range(len(names) if len(by_batch[0]) else 0):
+            values = np.array(by_batch)[..., 1 + index]
+            # The batches that differ most show a departure best.
+            with np.errstate(invalid="ignore"):
+                replicate = int(np.ptp(values, axis=1).argmax())
+            trial = replicate, int(values[replicate].argmin()), int(values[replicate].argmax())
+            if trial not in tried:
+                tried[trial] = self._departs(models[replicate], part, *trial)
+            undefined = np.isnan(values).any() and bool(models.isfinite().all())
+            votes[index] = float(undefined or tried[trial][index])
+        return [name for name, vote in zip(names, self.groups.total(votes), strict=True) if vote]
+
+    def values(self, models: Tensor, part: str, names: list[str]) -> Mapping[str, Floats]:
+        """Each metric's value for each replicate."""
+        found = np.full((len(names), len(models)), np.nan)
+        if self.is_scattered:
+            if self.groups.side.place == 0:
+                warnings.warn(
+                    f"The metric {', '.join(names)} is not a mean over the batch, so it needs all "
+                    "rows in one process, and with one file a worker they stay apart. It is logged "
+                    "as nan: return means, such as the shares of true and false positives, and "
+                    "combine them afterwards, or train in one process.",
+                    stacklevel=1,
+                )
+        else:
+            for replicate, model in enumerate(models):
+                arguments, _ = self._gathered(part, replicate)
+                if self.groups.side.place == 0:
+                    found[:, replicate] = self._on(model, arguments, replicate, names)
+        return dict(zip(names, found, strict=True))
+
+    def contributions(
+        self, models: Tensor, part: str, names: list[str], row_groups: Indices
+    ) -> dict[str, Floats]:
+        """[replicates, GROUPS] for each metric, by the jackknife that leaves out one group."""
+        found = np.zeros((len(names), len(models), GROUPS))
+        for replicate, model in enumerate([] if self.is_scattered else models):
+            arguments, rows = self._gathered(part, replicate)
+            own = self._joined(torch.from_numpy(row_groups[rows]).to(models.device))
+            present = own.unique().tolist()
+            if self.groups.side.place > 0 or len(present) < 2:
+                continue
+            rests = (pytree.tree_map(lambda t, kept=own != g: t[kept], arguments) for g in present)
+            without = np.array([self._on(model, rest, replicate, names) for rest in rests])
+            found[:, replicate, present] = (1 - 1 / len(present)) * (without.mean(0) - without).T
+        return dict(zip(names, found, strict=True))
+
+    def _departs(self, model: Tensor, part: str, replicate: int, first: int, second: int) -> Any:
+        meter = self.meter
+        sample, names = meter.samples[part], meter.means[1:]
+        batches = [piece for piece, _ in meter.batches(part, replicate)]
+        pieces: list[Piece] = [batches[first], batches[second]]
+        key, rows = pieces[0]
+        if first == second and len(rows) >= 6:
+            pieces = [(key, cut) for cut in np.split(rows, [len(rows) // 3])]
+
+        def means(pieces: list[Piece], attempt: int = 0) -> Floats:
+            found = meter.batch_means(model, sample, pieces, names, attempt)
+            return np.array([*found.values()])
+
+        together, apart = means(pieces), np.array([means([piece]) for piece in pieces])
+        with np.errstate(invalid="ignore"):
+            error = abs(together - np.average(apart, 0, [len(rows) for _, rows in pieces]))
+            error -= TOLERANCE * abs(apart).max(0)
+            if (error > 0).any():  # A mean of random draws departs too, but so does a repeat of it.
+                error -= 10 * np.ptp([means(pieces, attempt) for attempt in range(6)], axis=0)
+        return (error > 0) | (np.isfinite(together) & np.isnan(apart).any(0))
+
+    def _gathered(self, part: str, replicate: int) -> tuple[Any, Indices]:
+        """The batch and the noise of all processes' rows, and which rows this process gave."""
+        meter = self.meter
+        pieces = [piece for piece, _ in meter.batches(part, replicate)]
+        pieces = pieces or [(np.uint64(0), np.empty(0, np.int64))]
+        arguments = meter.joined(meter.samples[part], pieces)
+        own = np.concatenate([rows for _, rows in pieces])
+        return pytree.tree_map(self._joined, arguments), own
+
+    def _joined(self, rows: Tensor) -> Tensor:
+        if self.groups.side.size == 1:
+            return rows
+        sent = rows.contiguous().view(-1).view(torch.uint8)
+        joined = self.groups.side.join_on_first(self.groups.measuring, sent)
+        return joined.view(rows.dtype).view(-1, *rows.shape[1:])
+
+    def _on(self, model: Tensor, arguments: Any, replicate: int, names: list[str]) -> list[float]:
+        seed = self.meter.config.seed
+        seed_globals(int(randomness.keys(seed, Stream.EVALUATION, replicate)[0]))
+        batch, noise = arguments
+        values = self.meter.values(model, batch, noise, names)
+        return [value.double().mean().item() for value in values.values()]
 
 
 def _check_name(kind: str, name: str) -> None:

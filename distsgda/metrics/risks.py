@@ -22,10 +22,13 @@ from distsgda.problems.exact import Floats, Points, Replies, Responses
 from distsgda.problems.functional import FunctionalProblem
 
 KINDS = ("strong_pd", "excess_primal")
+RISK_OF = {"train": "empirical", "test": "population"}
+MOST_MOMENTS = 2**25
+"""Over all data constructions. Their factorisations take about as much memory again."""
 
 
 @dataclass
-class Risks:
+class Measurements:
     """Figures of one evaluation, and what their intervals need to know about them."""
 
     each: dict[str, Floats] = field(default_factory=dict)
@@ -37,7 +40,7 @@ class Risks:
     not_means: dict[str, list[str]] = field(default_factory=dict)
     """For `train` and `test`, the metrics that were taken over the whole set."""
 
-    def add(self, other: "Risks", prefix: str = "") -> Self:
+    def add(self, other: "Measurements", prefix: str = "") -> Self:
         """Take in the other's figures, under names that start with the prefix."""
         self.replies.update({prefix + where: found for where, found in other.replies.items()})
         self.each.update({prefix + name: values for name, values in other.each.items()})
@@ -80,7 +83,7 @@ def halves(count: int) -> Floats:
 
 
 def replicate_pools(replicates: ReplicatesConfig) -> Floats:
-    """[pools, datasets, seeds]. Halves share no data construction, unless there is only one."""
+    """Weights [pools, datasets, seeds]. Halves share no data construction, if there are several."""
     datasets, seeds = replicates.datasets, replicates.seeds
     if datasets > 1:
         return halves(datasets)[..., None].repeat(seeds, -1) / seeds
@@ -88,6 +91,7 @@ def replicate_pools(replicates: ReplicatesConfig) -> Floats:
 
 
 def risk_names(has_population: bool, kinds: Sequence[str] = KINDS) -> list[str]:
+    """The names of the risks and gaps of these kinds."""
     forms = ["risk/{}/empirical", *(["risk/{}/population", "gap/{}"] if has_population else [])]
     return [form.format(kind) for kind in kinds for form in forms]
 
@@ -98,9 +102,9 @@ def weak_names(has_population: bool, replicates: ReplicatesConfig, has_twins: bo
     return names + (["stability/weak"] if has_twins and replicates.seeds > 1 else [])
 
 
-def risks(responses: Mapping[str, Responses], pools: Floats) -> Risks:
-    """`responses` has the entry `empirical`, and `population` if there is one."""
-    figures, brackets = Risks(), {}
+def risks(responses: Mapping[str, Responses], pools: Floats) -> Measurements:
+    """The risks and gaps, from the `empirical` responses and any `population` ones."""
+    figures, brackets = Measurements(), {}
     for where, found in responses.items():
         figures.replies[where] = found.replies
         figures.each[f"risk/strong_pd/{where}"] = _shortfall(found.upper, found.lower)
@@ -122,11 +126,11 @@ def risks(responses: Mapping[str, Responses], pools: Floats) -> Risks:
     return figures
 
 
-def weak_stability(differences: Floats) -> Risks:
-    """From [pools, datasets, seeds] loss differences, with the pools of `halves(seeds)`."""
+def weak_stability(differences: Floats) -> Measurements:
+    """Weak stability, from [pools, datasets, seeds] loss differences on `halves(seeds)`."""
     seeds = differences.shape[2]
     bracket = Bracket.of(differences, halves(seeds)[:, None])
-    return Risks(across={"stability/weak": bracket.estimate(bracket.held_out, seeds)})
+    return Measurements(across={"stability/weak": bracket.estimate(bracket.held_out, seeds)})
 
 
 def _shortfall(upper: Floats, lower: Floats) -> Floats:
@@ -134,19 +138,15 @@ def _shortfall(upper: Floats, lower: Floats) -> Floats:
     return np.where(upper == np.inf, np.inf, np.maximum(upper - lower, 0.0)).ravel()
 
 
-MOST_MOMENTS = 2**25
-"""Over all data constructions. Their factorisations take about as much memory again."""
-_PARTS = {"empirical": "train", "population": "test"}
-
-
 def has_closed_forms(config: Config, functional: FunctionalProblem) -> bool:
+    """Whether the run takes its risks from `Problem.exact`."""
     exact = functional.problem.exact
     fits = exact is not None and exact.size * config.replicates.datasets <= MOST_MOMENTS
     return fits and config.risks != "off"
 
 
 class ExactRisks:
-    """All the processes of the S side build it together. After that, rank 0 works alone."""
+    """Takes the risks by closed forms, on rank 0. The S side's processes build it together."""
 
     def __init__(
         self,
@@ -178,10 +178,10 @@ class ExactRisks:
         own = moments if groups.layout.rank == 0 else {}
         self.objectives = {where: exact.objective(m, self.pools) for where, m in own.items()}
 
-    def at(self, sides: list[Tensor]) -> Risks:
+    def at(self, sides: list[Tensor]) -> Measurements:
         """From [replicates, columns] on S and, if there is a shadow, on S′."""
         if not self.objectives:
-            return Risks()
+            return Measurements()
         points = [self._points(models) for models in sides]
         with np.errstate(all="ignore"):
             responses = {where: each(points[0]) for where, each in self.objectives.items()}
@@ -189,8 +189,8 @@ class ExactRisks:
             if self.differences and "stability/weak" in self.across:
                 pools = halves(self.replicates.seeds)
                 figures.add(weak_stability(self.differences(points[0], points[1], pools)))
-            for where, found in responses.items():
-                figures.each[f"objective/{_PARTS[where]}"] = found.value.ravel()
+            for part, found in zip(RISK_OF, responses.values(), strict=False):
+                figures.each[f"objective/{part}"] = found.value.ravel()
             if "population" in responses:
                 seen, unseen = (found.value.ravel() for found in responses.values())
                 figures.each["gap/objective"] = unseen - seen

@@ -1,7 +1,7 @@
-"""First-order searches that need no tuning, for problems without closed forms.
+"""Best responses by first-order searches that need no tuning, for problems without closed forms.
 
-Processes run them in lockstep, so each pass of a loop asks for the same number of gradients, and
-`agree` makes them stop together.
+A search can stop short of a supremum, or at a local one, so each reports its residual. Processes
+search in lockstep: each pass asks for the same number of gradients, and `agree` stops them all.
 """
 
 import math
@@ -28,9 +28,17 @@ _ESCAPE = 1e12
 """A value that has grown by this factor is taken to have no limit."""
 _DISTANCES = [8.0**power for power in range(17)]
 """At which a ray is probed, in units of 1 + ‖start‖. The last lies beyond any radius."""
+Batches = Callable[[], Iterable[tuple[tuple[Any, ...], float]]]
+"""Gives, for each batch, the loss's arguments after x and y, and its weight."""
+SIGNS = {"x": -1.0, "y": 1.0}
+_FOLLOWING_STEPS = 10
+_ROUNDINGS = 4
+"""A gradient's relative error, in units of the dtype's precision."""
 
 
 class Solution(NamedTuple):
+    """The best point that a search found, and the value there."""
+
     point: Tensor
     value: float
     residual: float
@@ -39,6 +47,8 @@ class Solution(NamedTuple):
 
 @dataclass(frozen=True)
 class Search:
+    """Projected searches for a maximum or a saddle point, of at most `steps` steps."""
+
     project: Callable[[Tensor], Tensor]
     steps: int
     agree: Callable[[bool], bool]
@@ -121,19 +131,6 @@ def _norm(vector: Tensor) -> float:
     return float(torch.linalg.vector_norm(vector))
 
 
-# Best responses by an inner solver, for any problem.
-#
-# A search can stop short of a supremum, or at a local one. So its risks are estimates, as a rule
-# from below, and each comes with the residual at which its searches stopped.
-
-Batches = Callable[[], Iterable[tuple[tuple[Any, ...], float]]]
-"""Gives, for each batch, the loss's arguments after x and y, and its weight."""
-SIGNS = {"x": -1.0, "y": 1.0}
-_FOLLOWING_STEPS = 10
-_ROUNDINGS = 4
-"""A gradient's relative error, in units of the dtype's precision."""
-
-
 class Term(NamedTuple):
     """`weight` times the objective on `batches`, at `model`: a row of tensors and buffers."""
 
@@ -143,7 +140,7 @@ class Term(NamedTuple):
 
 
 class Solver:
-    """Every process on the S side makes the same calls, each with its own part of the rows."""
+    """Finds a player's best response. The S side's processes call it in step, on their own rows."""
 
     def __init__(
         self,
@@ -244,14 +241,9 @@ class Solver:
         return float(sums[0]), sums[1:].to(point.dtype)
 
     def _search(self, columns: slice, steps: int | None = None) -> Search:
-        functional = self.functional
-
         def project(point: Tensor) -> Tensor:
-            views = functional.trained.views(self.moved(functional.start, columns, point))
-            z = functional.project(functional.point(list(views.values())))
-            return functional.trained.pack(
-                functional.ordered(z), functional.dtype, functional.device
-            )[columns]
+            row = self.moved(self.functional.start, columns, point)
+            return self.functional.project_row(row)[columns]
 
         def agree(stop: bool) -> bool:
             return bool(self.total(torch.tensor([float(stop)])) > 0)
@@ -268,7 +260,7 @@ class Residuals(NamedTuple):
 
 
 class SolvedObjective:
-    """The counterpart of a problem's closed forms. `samples` has one entry, or one a dataset."""
+    """The solver's counterpart of closed forms. `samples` has one entry, or one a dataset."""
 
     def __init__(self, solver: Solver, samples: Sequence[Batches], pools: Floats) -> None:
         self.solver, self.samples, self.pools = solver, samples, pools

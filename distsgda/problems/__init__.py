@@ -1,1 +1,1 @@
-"""Minimax problems."""
+"""`Problem`, its functional form for the engines, and the built-in problems."""

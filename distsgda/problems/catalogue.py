@@ -1,4 +1,4 @@
-"""The built-in problems, by the names that `problem=` takes."""
+"""The built-in problems, by the names that `problem=` takes, and their default learning rates."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -20,20 +20,17 @@ BUILT_IN: dict[str, Callable[..., Problem]] = {
     "robust_logistic": robust_logistic,
     "wgan_gp": wgan_gp,
 }
-
-
-# The learning rate that a run takes when `lr` is unset.
-#
-# It depends on the problem and the training rows alone, so that a study which varies the workers,
-# the topology, the batch size or the number of steps compares its settings at one rate.
-
 GENERAL_RATE = 0.01
 
 Options = Mapping[str, Any]
 
 
 def default_lr(config: Config, facts: DataFacts) -> float:
-    """The default learning rate of the configured problem, to two significant digits."""
+    """The learning rate that a run takes when `lr` is unset, to two significant digits.
+
+    It depends on the problem and the training rows alone, so that a study which varies the workers,
+    the topology, the batch size or the number of steps compares its settings at one rate.
+    """
     rule = _RULES.get(config.problem["name"])
     return float(f"{rule(config.problem, facts):.2g}") if rule else GENERAL_RATE
 

@@ -16,7 +16,7 @@ from distsgda.problems.players import tensors_of
 
 
 def refuse_originals(functional: FunctionalProblem, batch: Any, *noise: Tensor) -> None:
-    """Call each of the problem's functions once, unless none can reach an original."""
+    """Call each of the problem's functions once, and refuse one that bypasses its x or y."""
     problem = functional.problem
     given = tensors_of("x", problem.x) | tensors_of("y", problem.y)
     watched = {id(t): name for name, t in given.items() if name not in functional.frozen}
@@ -51,7 +51,10 @@ def refuse_originals(functional: FunctionalProblem, batch: Any, *noise: Tensor) 
 
 
 class _Watch(_torch.DispatchMode):
-    """Stops at the first parameter, and so before BatchNorm can change the user's statistics."""
+    """A dispatch mode that records the tensors used, and raises at a watched parameter.
+
+    It stops at the first, and so before BatchNorm can change the user's statistics.
+    """
 
     def __init__(self, label: str, watched: dict[int, str]) -> None:
         super().__init__()

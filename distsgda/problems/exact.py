@@ -2,6 +2,7 @@
 
 They work from moments: weighted sums over rows, which add up over processes. After that one sum,
 an evaluation needs neither rows nor communication. Everything here is NumPy, in float64.
+A pool is a weighted set of replicates, such as all or half of them, that shares one best response.
 """
 
 from collections.abc import Callable, Mapping
@@ -59,6 +60,8 @@ Objective = Callable[[Points], Responses]
 
 
 class Exact(Protocol):
+    """The interface of a problem's closed forms, for `Problem(exact=...)`."""
+
     @property
     def size(self) -> int:
         """The count of moments for one data construction."""

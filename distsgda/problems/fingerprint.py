@@ -1,4 +1,4 @@
-"""Everything that users' code can reach: its helpers, closures, globals and attributes."""
+"""Digests of users' code, with the helpers, closures, globals and attributes that it uses."""
 
 import dis
 import functools
@@ -13,6 +13,7 @@ import warnings
 from collections import deque
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+from dataclasses import MISSING, fields, is_dataclass
 from datetime import date, timedelta
 from enum import Enum
 from importlib import import_module
@@ -37,9 +38,13 @@ from torch import Tensor, nn
 
 from distsgda import _torch
 from distsgda._torch import pytree
+from distsgda.algorithms import Algorithm
+from distsgda.algorithms.hooks import RoundHook
+from distsgda.data.facts import DataFacts
 from distsgda.errors import raise_if_out_of_memory
 from distsgda.problems.players import tensors_of
-from distsgda.problems.problem import Problem
+from distsgda.problems.problem import Noise, Problem
+from distsgda.problems.projections import Ball, Box, Simplex
 from distsgda.seeding import Generator
 
 _LIBRARIES = {"distsgda", "numpy", "scipy", "pandas", "sklearn", "torch", *sys.stdlib_module_names}
@@ -48,12 +53,29 @@ _PLAIN = (
     *(PurePath, date, timedelta, re.Pattern, itertools.count, torch.dtype, torch.device, np.dtype),
 )
 """Their repr says all."""
+_CHOICES = (Algorithm, RoundHook, Noise, Ball, Box, Simplex)
+"""Of distsgda's own classes, only these and their subclasses are chosen by name."""
+_SEEN_WHOLE = (Tensor, np.ndarray, Generator, CodeType, ModuleType, Container, type)
+_WITHOUT_VALUES = ("_abc", "_thread", "typing", "torch", "numpy", "pandas")
+"""Packages whose objects, if they cannot be read, are locks, caches and constants."""
+
+
+def fingerprint(value: Any, weights: bool = True) -> str:
+    """The digest that a run's folder keeps of its code, its start point or its graph.
+
+    Without `weights`, the players' own tensors count by their shape alone.
+    """
+    problems = [] if weights else [p for p in pytree.tree_leaves(value) if isinstance(p, Problem)]
+    own = [tensors_of("x", problem.x) | tensors_of("y", problem.y) for problem in problems]
+    return Fingerprint(value, {id(tensor) for tensor in pytree.tree_leaves(own)}).digest
 
 
 class Fingerprint:
-    """The objects found, by id, and a digest that changes when any code or value among them does.
+    """A hash of all the code and values that `root` refers to, directly or through others.
 
-    The tensors whose ids are `ignored` count by their shape alone.
+    `digest` changes when any of them does, and `objects` holds them by id. The tensors whose ids
+    are `ignored` count by their shape alone. Libraries count by name. Of distsgda only the user's
+    choices and options count, so that a folder outlasts a release: the probe guards the rest.
     """
 
     def __init__(self, root: Any, ignored: Collection[int] = ()) -> None:
@@ -72,7 +94,9 @@ class Fingerprint:
                 if not isinstance(value, tuple | frozenset | CodeType):
                     places[id(value)], self.objects[id(value)] = len(places), value
                 members = self._members(value)
-                self._note(f"{type(value).__qualname__} of {len(members)}")
+                kind = type(value)
+                name = _chosen_name(kind) if _is_ours(kind.__module__) else kind.__qualname__
+                self._note(f"{name} of {len(members)}")
                 waiting += members
         self.digest = self._hash.hexdigest()[:16]
 
@@ -86,11 +110,59 @@ class Fingerprint:
         if isinstance(value, np.ndarray):
             content = value.tolist() if value.dtype.hasobject else _digest(value)
             return [value.shape, value.dtype, content]
-        if isinstance(value, Generator):
-            return []  # A run reseeds it.
+        if isinstance(value, Generator | DataFacts):
+            return []  # A run reseeds the one, and the data has a digest of its own.
         if isinstance(value, CodeType | FunctionType | MethodType | type | ModuleType):
             return _code_members(value)
         return _object_members(value)
+
+
+class PythonState(Fingerprint):
+    """A `Fingerprint` that also looks into iterators and the standard library's objects.
+
+    Its digest compares two moments of one process, and so cannot be stored.
+    """
+
+    def __init__(self, root: Any, ignored: Collection[int] = ()) -> None:
+        self.is_hidden = False
+        """Whether some object's state cannot be read, so that it may change unseen."""
+        super().__init__(root, ignored)
+
+    def may_differ_from(self, earlier: "PythonState") -> bool:
+        """Whether a value has changed, or could have."""
+        return self.is_hidden or self.digest != earlier.digest
+
+    def _members(self, value: Any) -> list[Any]:
+        members = super()._members(value)
+        if isinstance(value, _SEEN_WHOLE) or type(value) in (dict, list, tuple):
+            return members
+        if isinstance(value, MethodWrapperType):  # Such as `iterator.__next__`.
+            return [value.__self__]
+        if isinstance(value, GeneratorType):
+            # Its referents are its variables, and the iterators of the loops that it is in.
+            held = [part for part in gc.get_referents(value) if not isinstance(part, FrameType)]
+            return [value.gi_frame and value.gi_frame.f_lasti, *held]
+        if isinstance(value, set | frozenset | MappingProxyType):
+            return [*members, len(value)]
+        if isinstance(value, dict | list | tuple | deque):
+            return [*members, *_attributes(value)]
+        package = str(type(value).__module__).partition(".")[0]
+        is_read = package not in sys.stdlib_module_names and hasattr(value, "__dict__")
+        if is_read or callable(value) or hasattr(value, "__get__"):
+            return members
+        return [*members, *self._as_pickled(value, package)]
+
+    def _as_pickled(self, value: Any, package: str) -> list[Any]:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                return [value.__reduce_ex__(4)[1:3]]
+        except Exception as error:  # Each type refuses in its own way.
+            raise_if_out_of_memory(error)
+        if isinstance(value, io.IOBase):
+            self.is_hidden |= not (value.closed or value.writable())
+        else:
+            self.is_hidden |= isinstance(value, Iterator) or package not in _WITHOUT_VALUES
+        return []
 
 
 def _content(tensor: Tensor) -> Any:
@@ -125,15 +197,17 @@ def _object_members(value: Any) -> list[Any]:
     if package in sys.stdlib_module_names - {"argparse", "types"}:
         # A logger or an open file leads to state that changes from run to run.
         return [type(value), getattr(value, "__wrapped__", None)]
-    return [type(value), *attributes(value)]
+    return [type(value), *_attributes(value)]
 
 
-def attributes(value: Any) -> Iterator[Any]:
-    """The names and values of an object's attributes, except those that it derives."""
+def _attributes(value: Any) -> Iterator[Any]:
+    """The names and values of an object's attributes, except derived ones and our defaults."""
     state: Any = object.__getstate__(value)  # None, the __dict__, or that and the slots.
     for part in state if isinstance(state, tuple) else [state]:
         for name, member in sorted((part or {}).items()):
             if isinstance(getattr(type(value), name, None), functools.cached_property):
+                continue
+            if _is_left_out(value, name, member):
                 continue
             if isinstance(value, nn.Module):
                 if "_hooks" in name and isinstance(member, dict):
@@ -141,6 +215,19 @@ def attributes(value: Any) -> Iterator[Any]:
                 elif _is_recomputed(value, name):
                     continue
             yield from (name, member)
+
+
+def _is_left_out(value: Any, name: str, member: Any) -> bool:
+    """Whether this is a field of one of our dataclasses that has its default, or `compare=False`.
+
+    A release can therefore add a field. One that our own builders fill in needs `compare=False`.
+    """
+    ours = (kind for kind in type(value).__mro__ if _is_ours(kind.__module__))
+    for field in (field for kind in ours if is_dataclass(kind) for field in fields(kind)):
+        if field.name == name:
+            default = field.default if field.default_factory is MISSING else field.default_factory()
+            return not field.compare or (type(member) is type(default) and member == default)
+    return False
 
 
 def _is_recomputed(module: nn.Module, name: str) -> bool:
@@ -156,10 +243,11 @@ def _code_members(value: CodeType | FunctionType | MethodType | type | ModuleTyp
         return [value.__func__, value.__self__]
     if isinstance(value, FunctionType):
         return _function_members(value)
-    is_class = isinstance(value, type)
-    stamp = _stamp(value.__module__ if is_class else value.__name__)
+    module = value.__module__ if isinstance(value, type) else value.__name__
+    if _is_ours(module):
+        return [_chosen_name(value)]
     own = {name: v for name, v in vars(value).items() if callable(v) or not name.startswith("__")}
-    return [value.__name__, stamp or own, getattr(value, "__bases__", None)]
+    return [value.__name__, _stamp(module) or own, getattr(value, "__bases__", None)]
 
 
 def _function_members(function: FunctionType) -> list[Any]:
@@ -168,7 +256,12 @@ def _function_members(function: FunctionType) -> list[Any]:
         with suppress(ValueError):  # A variable that was never assigned.
             used.append(cell.cell_contents)
     code, names = function.__code__, set()
-    if stamp := _stamp(function.__globals__.get("__name__")):
+    if _is_ours(module := function.__globals__.get("__name__")):
+        owner, _, method = code.co_qualname.partition(".")
+        is_public = method.isidentifier() and not re.match("_[^_]", method)
+        chosen = _chosen_name(function.__globals__.get(owner))
+        return [f"{chosen}.{method}" if chosen and is_public else "", used]
+    if stamp := _stamp(module):
         return [code.co_qualname, stamp, used]
     for instruction in _instructions(code):
         name = instruction.argval
@@ -199,6 +292,16 @@ def _named_parts(value: Any, names: set[str]) -> Iterator[Any]:
         yield from _named_parts(vars(value)[name], names - {name})
 
 
+def _is_ours(module: Any) -> bool:
+    return str(module).partition(".")[0] == "distsgda"
+
+
+def _chosen_name(value: Any) -> str:
+    """What stands for one of our classes or modules: nothing, unless users choose it by name."""
+    is_choice = isinstance(value, type) and issubclass(value, _CHOICES)
+    return value.__name__ if is_choice and not value.__name__.startswith("_") else ""
+
+
 def _is_library(module: str) -> bool:
     return module.partition(".")[0] in _LIBRARIES
 
@@ -218,66 +321,3 @@ def _stamp(module: str | None) -> str | None:
 def _source_digest(file: Path) -> str:
     files = sorted(file.parent.rglob("*.py")) if file.stem == "__init__" else [file]
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
-
-
-_SEEN_WHOLE = (Tensor, np.ndarray, Generator, CodeType, ModuleType, Container, type)
-_WITHOUT_VALUES = ("_abc", "_thread", "typing", "torch", "numpy", "pandas")
-"""Packages whose objects, if they cannot be read, are locks, caches and constants."""
-
-
-class PythonState(Fingerprint):
-    """A `Reach` that also looks into iterators and the standard library's objects.
-
-    Its digest compares two moments of one process, and so cannot serve as a fingerprint.
-    """
-
-    def __init__(self, root: Any, ignored: Collection[int] = ()) -> None:
-        self.is_hidden = False
-        """Whether some object's state cannot be read, so that it may change unseen."""
-        super().__init__(root, ignored)
-
-    def may_differ_from(self, earlier: "PythonState") -> bool:
-        """Whether a value has changed, or could have."""
-        return self.is_hidden or self.digest != earlier.digest
-
-    def _members(self, value: Any) -> list[Any]:
-        members = super()._members(value)
-        if isinstance(value, _SEEN_WHOLE) or type(value) in (dict, list, tuple):
-            return members
-        if isinstance(value, MethodWrapperType):  # Such as `iterator.__next__`.
-            return [value.__self__]
-        if isinstance(value, GeneratorType):
-            # Its referents are its variables, and the iterators of the loops that it is in.
-            held = [part for part in gc.get_referents(value) if not isinstance(part, FrameType)]
-            return [value.gi_frame and value.gi_frame.f_lasti, *held]
-        if isinstance(value, set | frozenset | MappingProxyType):
-            return [*members, len(value)]
-        if isinstance(value, dict | list | tuple | deque):
-            return [*members, *attributes(value)]
-        package = str(type(value).__module__).partition(".")[0]
-        is_read = package not in sys.stdlib_module_names and hasattr(value, "__dict__")
-        if is_read or callable(value) or hasattr(value, "__get__"):
-            return members
-        return [*members, *self._as_pickled(value, package)]
-
-    def _as_pickled(self, value: Any, package: str) -> list[Any]:
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                return [value.__reduce_ex__(4)[1:3]]
-        except Exception as error:  # Each type refuses in its own way.
-            raise_if_out_of_memory(error)
-        if isinstance(value, io.IOBase):
-            self.is_hidden |= not (value.closed or value.writable())
-        else:
-            self.is_hidden |= isinstance(value, Iterator) or package not in _WITHOUT_VALUES
-        return []
-
-
-def fingerprint(value: Any, weights: bool = True) -> str:
-    """Follows functions into the helpers, closures and globals that they use.
-
-    Without `weights`, the players' own tensors count by their shape alone.
-    """
-    problems = [] if weights else [p for p in pytree.tree_leaves(value) if isinstance(p, Problem)]
-    own = [tensors_of("x", problem.x) | tensors_of("y", problem.y) for problem in problems]
-    return Fingerprint(value, {id(tensor) for tensor in pytree.tree_leaves(own)}).digest

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, starmap
 from typing import Any
 
 import torch
@@ -16,23 +16,24 @@ from distsgda.problems.players import Players, can_be_mixed, holding, tensors_of
 from distsgda.problems.precision import DefaultDtype
 from distsgda.problems.problem import Problem
 from distsgda.problems.projections import Tensors, project
+from distsgda.randomness import Keys
 from distsgda.seeding import following_torch, private_generators, run_generators
 
 CACHE_LINE = 16
 """In float32 entries. Long rows are padded to it with zeros, which keeps vector loads aligned."""
+_FUNCTIONS = ("loss", "primal_loss", "metrics", "scores", "pictures", "project_x", "project_y")
 
 
 class Packing:
+    """The layout of named tensors, end to end, in one flat row."""
+
     def __init__(self, tensors: Mapping[str, Tensor], padded: bool = True) -> None:
         self.shapes = {name: tensor.shape for name, tensor in tensors.items()}
         edges = [0, *accumulate(math.prod(shape) for shape in self.shapes.values())]
-        self.spans = {
-            name: slice(*span) for name, span in zip(tensors, pairwise(edges), strict=True)
-        }
-        self.size = edges[-1]
-        self.width = self.size + (
-            -self.size % CACHE_LINE if padded and self.size > 16 * CACHE_LINE else 0
-        )
+        self.spans = dict(zip(tensors, starmap(slice, pairwise(edges)), strict=True))
+        self.size = self.width = edges[-1]
+        if padded and self.size > 16 * CACHE_LINE:
+            self.width += -self.size % CACHE_LINE
 
     def views(self, rows: Tensor) -> dict[str, Tensor]:
         """The tensors inside `rows`, of the shape [..., width], with the leading axes kept."""
@@ -48,11 +49,11 @@ class Packing:
         return row
 
 
-_FUNCTIONS = ("loss", "primal_loss", "metrics", "scores", "pictures", "project_x", "project_y")
-
-
 class FunctionalProblem:
-    """Tensors are named `x.NAME` and `y.NAME`. A model is a row: the trained ones, then buffers."""
+    """A `Problem` as pure functions of tensors, which are named `x.NAME` and `y.NAME`.
+
+    A model is one flat row: the trained tensors, then the buffers.
+    """
 
     def __init__(self, problem: Problem, dtype: torch.dtype, device: torch.device) -> None:
         self.problem, self.dtype, self.device = problem, dtype, device
@@ -82,10 +83,10 @@ class FunctionalProblem:
         self._generators = private_generators(self.fingerprint().objects.values())
         self._default_dtype, self._is_running = DefaultDtype(dtype), False
         self.with_gradient: set[str] = set()
-        """The players, of "x" and "y", that autograd has reached in some call of `field`."""
+        """The players, of "x" and "y", that got a gradient in some call of `field`."""
 
     def fingerprint(self) -> Fingerprint:
-        """What the problem's functions and the run's modules can reach."""
+        """The fingerprint of the problem's functions and the run's modules."""
         return Fingerprint(*self._roots())
 
     def python_state(self, *more: Any) -> PythonState:
@@ -182,6 +183,16 @@ class FunctionalProblem:
 
     def project(self, z: Point) -> Point:
         return Point(project(self.problem.project_x, z.x), project(self.problem.project_y, z.y))
+
+    def project_row(self, row: Tensor) -> Tensor:
+        """`project` for the trained columns of one row."""
+        z = self.project(self.point(list(self.trained.views(row).values())))
+        return self.trained.pack(self.ordered(z), self.dtype, self.device)
+
+    def noise(self, keys: Keys) -> list[Tensor]:
+        """The loss's arguments after the batch: a draw for each key, if the problem has noise."""
+        noise = self.problem.noise
+        return [] if noise is None else [noise.draw(keys, self.dtype).to(self.device)]
 
     def _call(
         self, function: Callable[..., Any], z: Point, buffers: Tensors, *arguments: Any

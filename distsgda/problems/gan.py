@@ -1,4 +1,4 @@
-"""The paper's generative adversarial network: two stacks of fully connected layers."""
+"""The paper's GAN and a WGAN-GP, each with two stacks of fully connected layers."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -17,8 +17,7 @@ from distsgda._torch import pytree
 from distsgda.data.facts import DataFacts
 from distsgda.data.rows import Batch
 from distsgda.errors import InputError
-from distsgda.problems.problem import Normal, Problem
-from distsgda.problems.quadratic_game import require
+from distsgda.problems.problem import Normal, Problem, require
 
 GRID_SIZE = 64
 MOST_LAYERS, MOST_UNITS = 1000, 10**7
@@ -89,7 +88,7 @@ def _check_size(latent: int, widths: Sequence[int], pixels: int) -> None:
 
 
 def images_of(batch: Batch) -> Tensor:
-    """As flat rows, whether or not labels come with them."""
+    """A batch's images as flat rows, whether or not labels come with them."""
     return pytree.tree_leaves(batch)[0].flatten(1)
 
 
@@ -99,7 +98,7 @@ def judge(critic: nn.Module, real: Tensor, fake: Tensor) -> tuple[Tensor, ...]:
 
 
 def sampler(data: DataFacts, latent: int) -> Callable[..., dict[str, Tensor]] | None:
-    """Draws the same noise every time, so that grids compare across rounds and sides."""
+    """The problem's `pictures`, from fixed noise, so that they compare across rounds and sides."""
     shape = data.image_shape
     if shape is None:
         return None

@@ -19,7 +19,7 @@ EXACT_INTEGERS = 2**24
 
 
 class Place(NamedTuple):
-    """A module keeps the tensor called `name` as `store[key]`."""
+    """Where a module keeps the tensor called `name`: at `store[key]`."""
 
     store: dict[str, Tensor]
     key: str
@@ -95,12 +95,12 @@ def copies(modules: list[Any]) -> list[Any]:
 
 
 def cast(module: nn.Module, dtype: torch.dtype) -> nn.Module:
-    """Unlike `to(dtype)`, this leaves complex buffers whole."""
+    """Cast a module in place. Unlike `to(dtype)`, this leaves complex buffers whole."""
     return module.double() if dtype == torch.float64 else module.float()
 
 
 def can_be_mixed(buffer: Tensor) -> bool:
-    """An attention mask of −∞ would turn to NaN, and a large integer would lose digits."""
+    """Whether a buffer can be averaged: −∞ would turn to NaN, and a large integer lose digits."""
     if buffer.is_complex():
         return False
     limit = torch.finfo(torch.float32).max / 2 if buffer.is_floating_point() else EXACT_INTEGERS
@@ -119,7 +119,7 @@ def tensors_of(name: str, player: Player) -> Tensors:
 
 
 def trained_tensors(problem: Problem) -> Tensors:
-    """The tensors that the game moves, x's first. Refuses players that cannot be trained."""
+    """The tensors that training moves, x's first. Refuses players that cannot be trained."""
     trained: Tensors = {}
     for name, player in (("x", problem.x), ("y", problem.y)):
         tensors = tensors_of(name, player)

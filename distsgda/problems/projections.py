@@ -17,7 +17,15 @@ Domain = Projection | Mapping[str, Projection] | None
 
 @dataclass(frozen=True)
 class Ball:
-    """The tensors, taken together, have a Euclidean norm of at most `radius`."""
+    """The projection onto a Euclidean ball around 0, of a player's tensors taken together.
+
+    Args:
+        radius: The largest norm allowed.
+
+    Example:
+        >>> distsgda.Ball(1.0)({"w": torch.tensor([3.0, 4.0])})
+        {'w': tensor([0.6000, 0.8000])}
+    """
 
     radius: float
 
@@ -33,7 +41,16 @@ class Ball:
 
 @dataclass(frozen=True)
 class Box:
-    """Every entry lies between `low` and `high`."""
+    """The projection that clamps every entry.
+
+    Args:
+        low: The least value allowed.
+        high: The largest value allowed.
+
+    Example:
+        >>> distsgda.Box(0, 1)({"w": torch.tensor([-2.0, 0.5])})
+        {'w': tensor([0.0000, 0.5000])}
+    """
 
     low: float
     high: float
@@ -48,7 +65,12 @@ class Box:
 
 @dataclass(frozen=True)
 class Simplex:
-    """Each tensor's entries are nonnegative and sum to 1."""
+    """The projection after which each tensor's entries are nonnegative and sum to 1.
+
+    Example:
+        >>> distsgda.Simplex()({"w": torch.tensor([1.0, 1.0])})
+        {'w': tensor([0.5000, 0.5000])}
+    """
 
     def __call__(self, tensors: Tensors) -> Tensors:
         return {name: (value - self._level(value)).clamp(min=0) for name, value in tensors.items()}
@@ -61,6 +83,7 @@ class Simplex:
 
 
 def project(domain: Domain, tensors: Tensors) -> Tensors:
+    """Project one player's tensors onto its domain."""
     if domain is None or not tensors:
         return tensors
     if not isinstance(domain, Mapping):

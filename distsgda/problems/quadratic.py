@@ -1,15 +1,17 @@
-"""A quadratic game with exact answers, in each of the regimes SC-SC, C-C and NC-NC."""
+"""The problems `quadratic` and `pl_quadratic`, which have exact risks and known constants."""
 
 import itertools
 import math
+from dataclasses import replace
 
 import numpy as np
 
-from distsgda.problems.problem import Problem
-from distsgda.problems.projections import Ball, Box
-from distsgda.problems.quadratic_exact import QuadraticExact
-from distsgda.problems.quadratic_game import LARGEST, QuadraticGame, require
+from distsgda.problems.problem import Problem, require
+from distsgda.problems.projections import Ball, Box, Domain
+from distsgda.problems.quadratic_game import LARGEST, QuadraticExact, QuadraticGame
 from distsgda.theory.constants import Constants
+
+_GRID = 20_001
 
 
 def quadratic(
@@ -47,36 +49,7 @@ def quadratic(
         boxed=False,
     )
     domain = Ball(radius) if radius else None
-    return Problem(
-        game.start(),
-        game.start(),
-        game.loss,
-        project_x=domain,
-        project_y=domain,
-        constants=_constants(game, radius) if radius else None,
-        exact=QuadraticExact(game),
-        draw=game.draw,
-    )
-
-
-def _constants(game: QuadraticGame, radius: float) -> Constants:
-    # The linear part of H is a multiple of a rotation, so L is exact.
-    steepest = float(game.factors.max())
-    smoothness = steepest * math.hypot(game.mu, game.coupling)
-    sample = float(np.linalg.norm(game.means, axis=(1, 2)).max()) + game.noise
-    reach = math.sqrt(2) * radius
-    return Constants(
-        G=smoothness * reach + sample,
-        L=smoothness,
-        Bx=radius,
-        By=radius,
-        mu=min(game.mu, steepest * game.mu),
-        Gamma=2 * game.noise,
-        M=smoothness * radius**2 + sample * reach,
-    )
-
-
-_GRID = 20_001
+    return _problem(game, domain, domain, _constants(game, radius) if radius else None)
 
 
 def pl_quadratic(
@@ -114,15 +87,28 @@ def pl_quadratic(
         radius_y=radius,
         boxed=True,
     )
-    return Problem(
-        game.start(),
-        game.start(),
-        game.loss,
-        project_x=Box(-math.pi, math.pi),
-        project_y=Box(-radius, radius),
-        constants=_pl_constants(game),
-        exact=QuadraticExact(game),
-        draw=game.draw,
+    return _problem(game, Box(-math.pi, math.pi), Box(-radius, radius), _pl_constants(game))
+
+
+def _problem(game: QuadraticGame, x: Domain, y: Domain, constants: Constants | None) -> Problem:
+    problem = Problem(game.start(), game.start(), game.loss, project_x=x, project_y=y)
+    return replace(problem, constants=constants, exact=QuadraticExact(game), draw=game.draw)
+
+
+def _constants(game: QuadraticGame, radius: float) -> Constants:
+    # The linear part of H is a multiple of a rotation, so L is exact.
+    steepest = float(game.factors.max())
+    smoothness = steepest * math.hypot(game.mu, game.coupling)
+    sample = float(np.linalg.norm(game.means, axis=(1, 2)).max()) + game.noise
+    largest_norm = math.sqrt(2) * radius
+    return Constants(
+        G=smoothness * largest_norm + sample,
+        L=smoothness,
+        Bx=radius,
+        By=radius,
+        mu=min(game.mu, steepest * game.mu),
+        Gamma=2 * game.noise,
+        M=smoothness * radius**2 + sample * largest_norm,
     )
 
 
@@ -152,11 +138,8 @@ def _extremes(game: QuadraticGame, sample: float) -> tuple[float, float, float]:
     a margin for the most that they can change between its points keeps the results true bounds.
     """
     x, spacing = np.linspace(0, math.pi, _GRID, retstep=True)
-    w, slope, bend = (
-        x + game.wiggle * np.sin(x),
-        1 + game.wiggle * np.cos(x),
-        -game.wiggle * np.sin(x),
-    )
+    w = x + game.wiggle * np.sin(x)
+    slope, bend = 1 + game.wiggle * np.cos(x), -game.wiggle * np.sin(x)
     gradient, smoothness, convexity = 0.0, 0.0, math.inf
     corners = {1.0, game.factors.max()}, (-game.radius_y, game.radius_y), (-sample, sample)
     for factor, y, u in itertools.product(*corners):

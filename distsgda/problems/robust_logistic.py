@@ -1,7 +1,6 @@
 """Logistic regression against an adversary who moves every row towards the wrong side."""
 
 import math
-from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -11,11 +10,8 @@ from torch.nn.functional import softplus
 from distsgda.data.facts import DataFacts
 from distsgda.data.rows import Batch
 from distsgda.errors import InputError
-from distsgda.problems.problem import Problem
-from distsgda.problems.projections import Ball, Box
-from distsgda.problems.quadratic_game import require
-
-Tensors = Mapping[str, Tensor]
+from distsgda.problems.problem import Problem, require
+from distsgda.problems.projections import Ball, Box, Tensors
 
 
 def robust_logistic(
