@@ -173,9 +173,8 @@ class RunBounds:
             return
         self.bounds = proved.Bounds(constants, coverage.plan)
         shown = {name.replace(ESTIMATE, "") for name in measured}
-        metrics = [
-            m for m in proved.bounds(constants, replace(coverage.plan, rounds=1)) if m in shown
-        ]
+        bounded = proved.bounds(constants, replace(coverage.plan, rounds=1))
+        metrics = [metric for metric in bounded if metric in shown]
         # An estimate of the excess risk may be too low, so only the exact one can enter a bound.
         grows = constants.rho > 0 and constants.mu_y > 0
         if grows and _EXCESS in measured and coverage.fresh_samples:

@@ -21,6 +21,9 @@ from distsgda.metrics.objectives import ROWS_AT_ONCE, Figures, ObjectiveMeter
 from distsgda.metrics.risks import RISK_OF, Measurements
 from distsgda.problems.exact import Points
 
+Measure = Callable[[list[Tensor]], Measurements]
+"""Gives the figures of the models on S and, if there is a shadow, on S′."""
+
 STACKED_ROWS, STACKED_MODELS = 2048, 32
 _RISKS = {"strong_pd": "lower", "excess_primal": "minimum"}
 """Each risk is `Responses.upper` less this."""
@@ -57,12 +60,9 @@ class ContributionMeter:
         self.share, self.twin_scale = self._twin_scale(shards)
 
     def at(
-        self,
-        sides: list[Tensor],
-        found: Measurements,
-        measure: Callable[[list[Tensor]], Measurements],
+        self, sides: list[Tensor], found: Measurements, measure: Measure
     ) -> dict[str, Contributions]:
-        """From the models on S and, if there is a shadow, on S′. `found` is `measure(sides)`."""
+        """Each figure's contributions, where `found` is `measure(sides)`."""
         models, twins = sides[0], self._twin_changes(sides, measure)
         with self.functional.evaluating():
             by_rows = {part: self._of_part(models, part, found) for part in self.row_groups}
@@ -82,9 +82,7 @@ class ContributionMeter:
                 contributions[name] = Contributions(sign * test, sign * direct, twin, self.share)
         return contributions
 
-    def _twin_changes(
-        self, sides: list[Tensor], measure: Callable[[list[Tensor]], Measurements]
-    ) -> Figures:
+    def _twin_changes(self, sides: list[Tensor], measure: Measure) -> Figures:
         """Each figure's change along the way to the twin, extended to that of a whole new file.
 
         Scaling up the change at the twin itself would magnify the jumps of AUC or of an accuracy.

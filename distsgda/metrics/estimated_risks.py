@@ -11,19 +11,10 @@ import torch
 from torch import Tensor
 
 from distsgda.data.shards import Indices, Shards
+from distsgda.metrics import risks
 from distsgda.metrics.extreme import common_noise, companions, some_places
 from distsgda.metrics.objectives import ObjectiveMeter
-from distsgda.metrics.risks import (
-    KINDS,
-    RISK_OF,
-    Measurements,
-    halves,
-    replicate_pools,
-    risk_names,
-    risks,
-    weak_names,
-    weak_stability,
-)
+from distsgda.metrics.risks import KINDS, RISK_OF, Measurements
 from distsgda.metrics.solver import SIGNS, SolvedObjective, Solver, Term
 from distsgda.problems.exact import Floats
 
@@ -37,7 +28,7 @@ class EstimatedRisks:
     def __init__(self, meter: ObjectiveMeter, shards: Shards) -> None:
         config, groups = meter.config, meter.groups
         self.functional, self.replicates = meter.functional, config.replicates
-        self.pools = replicate_pools(config.replicates)
+        self.pools = risks.replicate_pools(config.replicates)
         solver = Solver(self.functional, groups.total, config.solver.steps, config.seed)
         self.objectives = {
             RISK_OF[part]: SolvedObjective(
@@ -49,9 +40,9 @@ class EstimatedRisks:
         }
         self.weak_search = WeakSearch(solver, shards, groups.layout.workers)
         has_test = shards.test is not None
-        names = risk_names(has_test) + [f"residual/{kind}" for kind in KINDS]
+        names = risks.risk_names(has_test) + [f"residual/{kind}" for kind in KINDS]
         self.names = [ESTIMATE + name for name in names]
-        across = weak_names(has_test, self.replicates, groups.layout.paired)
+        across = risks.weak_names(has_test, self.replicates, groups.layout.paired)
         self.across = [ESTIMATE + name for name in across]
 
     def at(self, sides: list[Tensor]) -> Measurements:
@@ -59,7 +50,8 @@ class EstimatedRisks:
         models, *twins = (side.unflatten(0, (self.replicates.datasets, -1)) for side in sides)
         with self.functional.evaluating(), np.errstate(all="ignore"):
             solved = {where: objective(models) for where, objective in self.objectives.items()}
-            figures = risks({where: found for where, (found, _) in solved.items()}, self.pools)
+            responses = {where: found for where, (found, _) in solved.items()}
+            figures = risks.risks(responses, self.pools)
             *own, pooled = np.max([residuals for _, residuals in solved.values()], 0)
             for kind, residual in zip(KINDS, own, strict=True):
                 figures.each[f"residual/{kind}"] = residual.ravel()
@@ -67,7 +59,7 @@ class EstimatedRisks:
                 figures.across["residual/weak_pd"] = float(pooled.max()), np.nan, np.nan
             if twins and self.replicates.seeds > 1:
                 differences, residual = self.weak_search(models, twins[0])
-                figures.add(weak_stability(differences))
+                figures.add(risks.weak_stability(differences))
                 figures.across["residual/weak"] = residual, np.nan, np.nan
         return Measurements().add(figures, ESTIMATE)
 
@@ -86,7 +78,7 @@ class WeakSearch:
 
     def __call__(self, models: Tensor, twins: Tensor) -> tuple[Floats, float]:
         """From [datasets, seeds, columns]: loss differences for each pool, and the residual."""
-        shards, pools = self.shards, halves(models.shape[1])
+        shards, pools = self.shards, risks.halves(models.shape[1])
         candidates = np.dstack([shards.replacement, some_places(shards, _ROWS)[1]])
         others = companions(shards, self.solver.functional, self.solver.seed)[:, :, None]
         # As [workers, datasets, candidates, rows of one test sample].

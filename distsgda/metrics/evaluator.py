@@ -9,16 +9,10 @@ from torch import Tensor
 from distsgda.config import Config
 from distsgda.data import Shards, SourceNotes
 from distsgda.distributed.shadow_group import ProcessGroups
+from distsgda.metrics import intervals
 from distsgda.metrics.contributions import ContributionMeter
 from distsgda.metrics.estimated_risks import EstimatedRisks
-from distsgda.metrics.intervals import (
-    Contributions,
-    Estimate,
-    Floats,
-    estimates,
-    involves_test_rows,
-    mean_interval,
-)
+from distsgda.metrics.intervals import Contributions, Estimate, Floats, involves_test_rows
 from distsgda.metrics.objectives import Figures, ObjectiveMeter
 from distsgda.metrics.risks import ExactRisks, Measurements, has_closed_forms
 from distsgda.metrics.rounding import mostly_rounding, rounding_level
@@ -60,7 +54,8 @@ class Evaluator:
             config, functional, shards, groups, source.private, stacked
         )
         self.objectives.pictures(functional.start_model())  # A fault shows before training.
-        mean_interval(np.zeros(config.replicates.count), 1)  # Its slow import belongs to start-up.
+        # Its slow import belongs to start-up.
+        intervals.mean_interval(np.zeros(config.replicates.count), 1)
         self.meters: list[ExactRisks | EstimatedRisks] = []
         if groups.on_main and has_closed_forms(config, self.functional):
             fresh = source.fresh_samples
@@ -106,8 +101,8 @@ class Evaluator:
 
     def estimates(self, latest: Figures, evaluation: Evaluation) -> dict[str, Estimate]:
         """The means and 95% intervals of one round. `latest` has all its figures, by replicate."""
-        seeds, across = self.objectives.config.replicates.seeds, evaluation.across
-        return estimates(latest, across, seeds, self.on_test_rows, evaluation.contributions)
+        seeds, shared = self.objectives.config.replicates.seeds, evaluation.contributions
+        return intervals.estimates(latest, evaluation.across, seeds, self.on_test_rows, shared)
 
     def mostly_rounding(self, latest: Figures, evaluation: Evaluation) -> list[str]:
         """The stability figures of one round that rounding may mostly account for."""

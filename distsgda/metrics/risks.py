@@ -118,9 +118,8 @@ def risks(responses: Mapping[str, Responses], pools: Floats) -> Measurements:
         if brackets:
             seen, unseen = brackets.values()
             ends = Bracket(unseen.held_out - seen.fitted, unseen.fitted - seen.held_out)
-            figures.across["gap/weak_pd"] = ends.estimate(
-                unseen.fitted - seen.fitted, pools.shape[2]
-            )
+            central = unseen.fitted - seen.fitted
+            figures.across["gap/weak_pd"] = ends.estimate(central, pools.shape[2])
     for name, bracket in brackets.items():
         figures.across[name] = bracket.estimate(bracket.fitted, pools.shape[2])
     return figures

@@ -246,9 +246,8 @@ class FunctionalProblem:
     def _gradient(self, loss: Any, z: Point) -> Point:
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             found = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
-            raise InputError(
-                f"The loss must return one number as a tensor, not {found}: use .mean()."
-            )
+            message = f"The loss must return one number as a tensor, not {found}: use .mean()."
+            raise InputError(message)
         if not z.tensors() or not loss.requires_grad:
             return z.map(torch.zeros_like)
         gradients = torch.autograd.grad(loss, z.tensors(), allow_unused=True)

@@ -33,7 +33,9 @@ class Players(nn.Module):
         super().__init__()
         given = {"x": problem.x, "y": problem.y}
         self.x, self.y = copies([p if isinstance(p, nn.Module) else None for p in given.values()])
-        cast(self.to(device), dtype).requires_grad_(False)
+        cast = self.double if dtype == torch.float64 else self.float  # `to` spoils complex buffers.
+        self.to(device)
+        cast().requires_grad_(False)
         for part in self.modules():
             if isinstance(part, nn.DataParallel):
                 part.device_ids = []  # A replica lives on one device.
@@ -92,11 +94,6 @@ def copies(modules: list[Any]) -> list[Any]:
         if isinstance(value, Tensor) and not value.is_leaf
     }
     return copy.deepcopy(modules, derived)
-
-
-def cast(module: nn.Module, dtype: torch.dtype) -> nn.Module:
-    """Cast a module in place. Unlike `to(dtype)`, this leaves complex buffers whole."""
-    return module.double() if dtype == torch.float64 else module.float()
 
 
 def can_be_mixed(buffer: Tensor) -> bool:

@@ -45,9 +45,8 @@ class QuadraticGame:
     def __post_init__(self) -> None:
         require("dim", self.dim, 1 <= self.dim <= 10_000, "1 to 10,000")
         most = MOST_ENTRIES // self.workers
-        require(
-            "dim", self.dim, self.dim <= most, f"at most {most:,} with {self.workers:,} workers"
-        )
+        wanted = f"at most {most:,} with {self.workers:,} workers"
+        require("dim", self.dim, self.dim <= most, wanted)
         for name in ("mu", "coupling", "offset"):
             value = getattr(self, name)
             require(name, value, abs(value) <= LARGEST, "a number from -1e12 to 1e12")
