@@ -91,12 +91,7 @@ class GossipCommunicator(Communicator):
         like: Tensor,
         codec: Codec | None = None,
     ) -> None:
-        self.network, self.layout, self.group, self.traffic = (
-            network,
-            layout,
-            group,
-            traffic,
-        )
+        self.network, self.layout, self.group, self.traffic = (network, layout, group, traffic)
         self.like, self.codec = like, codec
         self.scratch, self._bytes = Scratch(like), Scratch(like.new_empty(0, dtype=torch.uint8))
         self._starts = np.array([layout.workers_of(part).start for part in range(layout.parts)])

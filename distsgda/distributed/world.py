@@ -15,13 +15,7 @@ from torch import Tensor
 
 from distsgda.distributed.process_group import ProcessGroup, Traffic
 from distsgda.distributed.rendezvous import connect, is_launched, loopback_on_one_host
-from distsgda.errors import (
-    DistsgdaError,
-    InputError,
-    PeerError,
-    raise_if_out_of_memory,
-    redact,
-)
+from distsgda.errors import DistsgdaError, InputError, PeerError, raise_if_out_of_memory, redact
 
 START_UP_SECONDS = 60.0
 """The least that ranks wait for each other while they import, load data and compile."""

@@ -18,7 +18,7 @@ from distsgda.engine.kernel_cache import cache_folder
 from distsgda.engine.stack import RULE_STATE, Z
 from distsgda.engine.step import LocalStep
 from distsgda.errors import InputError
-from distsgda.problems.checks import refuse_originals
+from distsgda.problems.checks import require_use_of_arguments
 from distsgda.problems.fingerprint import PythonState
 from distsgda.seeding import global_state, seed_globals
 
@@ -45,7 +45,7 @@ class Trial:
         (first,), self.draw = draws.between(0, 1), self.second_draw(draws)
         nearby = self._near_the_start()
         _, batch, given = self._arguments(nearby, first)
-        refuse_originals(step.functional, batch, *given.noise)
+        require_use_of_arguments(step.functional, batch, *given.noise)
 
         self.is_random = False
         self._first = nearby, first

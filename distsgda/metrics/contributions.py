@@ -33,12 +33,7 @@ class ContributionMeter:
     """Finds the `Contributions` of the figures that involve test rows."""
 
     def __init__(
-        self,
-        meter: ObjectiveMeter,
-        shards: Shards,
-        names: list[str],
-        fresh: bool,
-        stacked: bool,
+        self, meter: ObjectiveMeter, shards: Shards, names: list[str], fresh: bool, stacked: bool
     ) -> None:
         """`fresh`: the problem draws each construction's rows anew, so that they share no file."""
         self.names = names

@@ -15,7 +15,7 @@ from distsgda.problems.functional import FunctionalProblem
 from distsgda.problems.players import tensors_of
 
 
-def refuse_originals(functional: FunctionalProblem, batch: Any, *noise: Tensor) -> None:
+def require_use_of_arguments(functional: FunctionalProblem, batch: Any, *noise: Tensor) -> None:
     """Call each of the problem's functions once, and refuse one that bypasses its x or y."""
     problem = functional.problem
     given = tensors_of("x", problem.x) | tensors_of("y", problem.y)

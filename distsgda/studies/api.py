@@ -27,15 +27,15 @@ from distsgda.studies.expansion import (
     digest_of,
     require_minimised_metrics,
 )
-from distsgda.studies.hosting import (
+from distsgda.studies.manifest import MANIFEST, Manifest, setting_folder
+from distsgda.studies.outcome import Study
+from distsgda.studies.scheduling import (
     InlinePool,
     ProcessPool,
     count_processes,
     memory_share,
     train_all,
 )
-from distsgda.studies.manifest import MANIFEST, Manifest, setting_folder
-from distsgda.studies.outcome import Study
 from distsgda.studies.spec import StudySpec, make_spec
 from distsgda.training.placement import RUNS, hosts_apart
 

@@ -285,13 +285,7 @@ STATEMENTS = tuple(
     for row in (
         ("Lemma 5", "consensus", _SMALL, _before_mixing(lemma_5), (_complete,)),
         ("Lemma 6(i)", "consensus", _HOLDS, _before_mixing(lemma_6_fixed), (_fixed,)),
-        (
-            "Lemma 6(ii)",
-            "consensus",
-            _FALSE,
-            _before_mixing(lemma_6_decaying),
-            (_unit_rate,),
-        ),
+        ("Lemma 6(ii)", "consensus", _FALSE, _before_mixing(lemma_6_decaying), (_unit_rate,)),
         ("Theorem 2", _ARGUMENT, _SMALL, theorem_2, (_sc_sc, _within_lemma_2)),
         ("Theorem 2(i)", _ARGUMENT, _HOLDS, theorem_2_fixed, _SC_FIXED),
         ("Theorem 2(ii)", _ARGUMENT, _FALSE, theorem_2_decaying, _SC_DECAYING),

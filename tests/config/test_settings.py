@@ -103,7 +103,7 @@ def test_endless_values_and_too_many_jobs_are_refused(monkeypatch):
         distsgda.study(vary={"seed": itertools.count()})
     with pytest.raises(distsgda.InputError, match="lr has too many"):
         distsgda.study(vary={"seed": [0, 1]}, tune={"lr": range(10**12)}, minimise="consensus")
-    monkeypatch.setattr("distsgda.studies.hosting.PROCESS_BYTES", 1e15)
+    monkeypatch.setattr("distsgda.studies.scheduling.PROCESS_BYTES", 1e15)
     with pytest.raises(distsgda.InputError, match="jobs=2 is too many"):
         distsgda.study(vary={"seed": [0, 1]}, jobs=2)
 
