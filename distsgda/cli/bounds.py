@@ -138,7 +138,7 @@ def _report(console: Console, constants: Constants, coverage: "Coverage") -> Non
         for each, value in theory.as_printed(constants, plan)
     ]
     if claims:
-        columns = "statement", "metric", "value", "standing"
+        columns = "statement", "metric", "value", "status"
         _table(console, "The paper, as printed (not bounds)", columns, claims)
     _advise(console, constants, coverage)
 

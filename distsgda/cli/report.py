@@ -5,6 +5,7 @@ from pathlib import Path
 
 
 def main(arguments: list[str]) -> None:
+    """Run `distsgda report`."""
     parser = argparse.ArgumentParser(
         "distsgda report",
         description="Write report.html, and each figure as PDF and PNG, into a run's or a study's "

@@ -35,6 +35,7 @@ OPTIONS = ("design", "minimise", "jobs", "out", "report", "progress")
 
 
 def main(arguments: list[str]) -> None:
+    """Run `distsgda study`."""
     if not arguments or {"--help", "-h"} & set(arguments):
         print(USAGE.format(names=", ".join(named_studies())))
         return

@@ -20,6 +20,7 @@ def one_of(default: str | None, *others: str) -> Any:
 
 
 def at_least(minimum: float, default: float | None) -> Any:
+    """A setting that is a finite number, `minimum` or more."""
     return allowed(default, lambda value: minimum <= value < math.inf, f"at least {minimum}")
 
 
@@ -29,6 +30,7 @@ def up_to(most: int, default: int | None) -> Any:
 
 
 def positive(default: float | None) -> Any:
+    """A setting that is a finite number above 0."""
     return allowed(default, lambda value: 0 < value < math.inf, "a positive number")
 
 

@@ -124,6 +124,7 @@ def check_same_labels(train: NDArray[Any], other: NDArray[Any], name: str) -> No
 
 
 def too_many_error(values: list[Label], where: str) -> InputError:
+    """The error for labels that take more than two values."""
     return InputError(
         f"The labels in {where} take {len(values):,} values ({first_few(map(quote, values))}), "
         "not two. Mend them, check data.label, or name the positive ones with data.positive."

@@ -166,7 +166,7 @@ class Table:
 
 
 def is_sparse(matrix: Any) -> bool:
-    # Asking scipy.sparse would make every run import it.
+    """Whether this is a SciPy sparse matrix, found without the slow import of SciPy."""
     return hasattr(matrix, "tocsr")
 
 

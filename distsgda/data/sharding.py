@@ -72,7 +72,7 @@ def make_shards(source: Source, config: Config, held: range) -> Shards:
         test=_test_sample(test, source, config, workers, held) if test else None,
         perturbed=perturbed,
         positives=_positives(source, train, assignment, present),
-        pool=int(train.owners.sizes.sum()) if train.owners else train.table.count,
+        training_rows=int(train.owners.sizes.sum()) if train.owners else train.table.count,
     )
 
 

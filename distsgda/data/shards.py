@@ -71,7 +71,7 @@ class Shards:
     """Whether S′ replaces a row of the shard."""
     positives: Indices | None
     """The positive rows in each shard of S, where the labels are binary."""
-    pool: int = 0
+    training_rows: int = 0
     """How many training rows all the workers' shards were drawn from."""
 
     def to(self, device: torch.device) -> "Shards":

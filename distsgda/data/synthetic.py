@@ -77,6 +77,8 @@ def draw_test(draw: Draw, config: Config, workers: int, held: range) -> TestRows
 
 
 class _Purpose(IntEnum):
+    """What a stream of synthetic rows is for, as a part of its seed."""
+
     SHARD = 0
     SPARES = 1
     TEST = 2

@@ -100,7 +100,8 @@ class ContributionMeter:
         sizes, config = shards.sizes, self.meter.config
         terms = [sizes, 1 / sizes, shards.perturbed / sizes**2.0]
         rows, every, replaced = self._total(np.sum(terms, 1))
-        share = float(rows[0]) / shards.pool if self.shares_file and shards.pool else 1.0
+        total = shards.training_rows
+        share = float(rows[0]) / total if self.shares_file and total else 1.0
         random_twins = self.groups.layout.paired and config.perturb in ("per_worker", "single")
         if not (random_twins and share < 1 and replaced.all() and self.replicates.datasets > 1):
             return min(share, 1.0), None

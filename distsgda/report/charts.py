@@ -126,11 +126,13 @@ def colours(count: int, ordered: bool = False) -> list[str]:
 
 
 def metric_label(name: str) -> str:
+    """A metric's name as an axis shows it."""
     plain = name.removeprefix("average/")
     return METRICS.get(plain, plain) + ("" if plain == name else ", avg.")
 
 
 def factor_label(name: str) -> str:
+    """A varied setting's name as an axis shows it."""
     return FACTORS.get(name, name)
 
 
@@ -140,6 +142,7 @@ def short(label: str) -> str:
 
 
 def number(value: float, digits: int = 3, powers: bool | None = None) -> str:
+    """A number as figures print it, with a power of ten if it is very large or small."""
     if math.isnan(value):
         return ""
     if powers is None:
@@ -239,6 +242,7 @@ def drawable(values: Any) -> np.ndarray:
 
 
 def log_axis(axes: Axes, which: str) -> None:
+    """Give axis "x" or "y" a log scale, with ticks that suit its range."""
     getattr(axes, f"set_{which}scale")("log")
     axis, (low, high) = getattr(axes, f"{which}axis"), getattr(axes, f"get_{which}lim")()
     within = (1, 2, 5) if high < 25 * low else (1, 3) if high < 100 * low else (1,)
@@ -249,12 +253,14 @@ def log_axis(axes: Axes, which: str) -> None:
 
 
 def linear_axis(axes: Axes, which: str, integer: bool = False) -> None:
+    """Give axis "x" or "y" a few round ticks."""
     axis, extent = getattr(axes, f"{which}axis"), np.abs(getattr(axes, f"get_{which}lim")()).max()
     axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=integer, min_n_ticks=3))
     axis.set_major_formatter(_formatter(powers=not 1e-3 < extent < 1e5))
 
 
 def time_axis(axes: Axes, unit: str = "round") -> None:
+    """Make the x axis count rounds, or another unit, from 0."""
     axes.set_xlabel(unit)
     axes.set_xlim(left=0)
     linear_axis(axes, "x", integer=True)

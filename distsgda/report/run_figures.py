@@ -90,10 +90,12 @@ def run_curves(record: Record) -> Iterator[ReportFigure]:
 
 
 def layers_of(record: Record, player: str) -> list[str]:
+    """The names of a player's per-layer stability metrics."""
     return [name for name in record.names if name.startswith(f"stability/layer/{player}.")]
 
 
 def player_names(record: Record) -> Sequence[str]:
+    """What figures call x and y."""
     is_gan = record.config["problem.name"] in GENERATORS
     return ("generator", "discriminator") if is_gan else tuple(PLAYERS)
 

@@ -46,6 +46,7 @@ def write_report(folder: Path) -> Path:
 
 
 def write_study_report(study: Study) -> Path:
+    """Write a study's figures and report.html, and return the page's path."""
     figures = []
     for index, part in enumerate(study.parts, start=1):
         words = re.findall("[a-z0-9]+", part.section.title.lower())[:6]

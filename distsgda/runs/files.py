@@ -49,6 +49,7 @@ def make_way(path: Path) -> None:
 
 
 def sync(path: Path) -> None:
+    """Flush a file or a folder to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -68,6 +69,7 @@ def write_tensors(
 
 
 def write_json(path: Path, value: Any) -> None:
+    """Write strict JSON, replacing the file in one step."""
     with replacing(path) as partial:
         partial.write_text(json.dumps(strict(value), indent=2) + "\n", encoding="utf-8")
 

@@ -190,6 +190,7 @@ class RunFolder:
 
 
 def require_known_format(path: Path, written_in: int) -> None:
+    """Refuse a folder in a format newer than this release's."""
     if written_in > FORMAT:
         raise InputError(f"{path} was written by a newer distsgda: upgrade to open it.")
 

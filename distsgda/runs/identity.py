@@ -35,6 +35,7 @@ DIGESTS = {
 
 
 def settings_of(config: Config) -> dict[str, Any]:
+    """A run's settings by their dotted names."""
     return dict(flatten(asdict(config)))
 
 

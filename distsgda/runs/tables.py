@@ -23,6 +23,7 @@ ROWS_AT_ONCE = 2048
 
 
 def start_tables(folder: Path, names: Sequence[str]) -> None:
+    """Create metrics.csv and aggregate.csv with their headers."""
     (folder / METRICS).write_bytes(_lines([["round", "replicate", *names]]))
     header = ["round", "metric", "mean", "low", "high", "replicates", "diverged"]
     (folder / AGGREGATE).write_bytes(_lines([header]))
@@ -59,6 +60,7 @@ def append_aggregate(
     replicates: int,
     diverged: int,
 ) -> None:
+    """Add one round's means and intervals to aggregate.csv."""
     rows = (
         [round, name, mean, *("" if math.isnan(end) else end for end in ends), replicates, diverged]
         for name, (mean, *ends) in estimates.items()

@@ -76,6 +76,7 @@ def check_setting(settings: Settings) -> Setting:
 
 
 def digest_of(value: Any) -> str:
+    """A short hash of a JSON value, for use in a folder's name."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:8]
 
 

@@ -67,4 +67,5 @@ class Manifest:
 
 
 def setting_folder(study: Path, name: str) -> Path:
+    """The run folder of one of a study's settings."""
     return study / "settings" / Path(name).name

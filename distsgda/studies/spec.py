@@ -150,6 +150,7 @@ def dotted(settings: Mapping[str, Any]) -> Settings:
 
 
 def label_of(value: Any) -> str:
+    """A setting's value as tables and folder names spell it."""
     if value is None or isinstance(value, bool):
         return {None: "null", True: "true", False: "false"}[value]
     if isinstance(value, Real):

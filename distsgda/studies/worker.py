@@ -28,6 +28,7 @@ class Outcome(NamedTuple):
 
 
 def train_setting(arguments: "TrainingArguments") -> Outcome:
+    """Train one setting of a study in this process, and say how it ended."""
     from distsgda.training.api import run_training
 
     try:

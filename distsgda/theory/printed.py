@@ -30,11 +30,13 @@ class Graph(NamedTuple):
 
 
 def c_lambda(spectral: float, alpha: float) -> float:
+    """The paper's constant C_λ, for steps that decay with exponent `alpha`."""
     log = -math.log(spectral)
     return ((alpha / math.e / log) ** alpha + (2 / math.e + 2**alpha) / log) / spectral
 
 
 def graph(plan: Plan) -> Graph:
+    """The terms by which the plan's graph enters the formulas."""
     lam = plan.spectral
     if lam >= 1:
         raise InputError("The paper's formulas need λ < 1: use a fixed, connected graph.")
@@ -61,11 +63,13 @@ def lemma_5(constants: Constants, plan: Plan, k: int) -> float:
 
 
 def lemma_6_fixed(constants: Constants, plan: Plan, k: int) -> float:
+    """Lemma 6 with a fixed step: the consensus error after k local steps."""
     s1, s2, _ = graph(plan)
     return plan.lr * constants.G * math.hypot(s1 * k, s2 * plan.local_steps)
 
 
 def lemma_6_decaying(constants: Constants, plan: Plan, k: int) -> float:
+    """Lemma 6 with decaying steps: the consensus error after k local steps."""
     s1, _, C = graph(plan)
 
     def spread(steps: int) -> float:
@@ -89,12 +93,14 @@ def theorem_2(constants: Constants, plan: Plan) -> float:
 
 
 def theorem_2_fixed(constants: Constants, plan: Plan) -> float:
+    """Theorem 2(i): argument stability with a fixed step."""
     (s1, s2, _), K = graph(plan), plan.local_steps
     inside = plan.lr * constants.L * K**2 * (s1 / 2 + s2) + K / plan.samples_per_worker
     return 2 * constants.G / _c(constants) * inside
 
 
 def theorem_2_decaying(constants: Constants, plan: Plan) -> float:
+    """Theorem 2(ii): argument stability with decaying steps."""
     G, L, c, K, alpha = constants.G, constants.L, _c(constants), plan.local_steps, plan.alpha
     Q = c * (K ** (1 - alpha) + 1 - alpha) + alpha - 1
     if not (Q > 0 and alpha < 1):
@@ -104,15 +110,18 @@ def theorem_2_decaying(constants: Constants, plan: Plan) -> float:
 
 
 def corollary_3(constants: Constants, plan: Plan) -> float:
+    """Corollary 3: Theorem 2 with μ = 0."""
     return theorem_2(replace(constants, mu=0.0), plan)
 
 
 def theorem_4_fixed(constants: Constants, plan: Plan) -> float:
+    """Theorem 4 with a fixed step: the weak primal-dual population risk."""
     gap = math.sqrt(2) * constants.G * theorem_2_fixed(constants, plan)
     return theorem_9_fixed(constants, plan) + gap
 
 
 def theorem_4_decaying(constants: Constants, plan: Plan) -> float:
+    """Theorem 4 with decaying steps: the weak primal-dual population risk."""
     gap = math.sqrt(2) * constants.G * theorem_2_decaying(constants, plan)
     return theorem_9_decaying(constants, plan) + gap
 
@@ -132,6 +141,7 @@ def theorem_6(constants: Constants, plan: Plan, excess: float) -> float:
 
 
 def theorem_7(constants: Constants, plan: Plan) -> float:
+    """Theorem 7: the excess primal population risk."""
     G, mu, rho, K, alpha = constants.G, constants.mu_y, constants.rho, plan.local_steps, plan.alpha
     s1, _, C = graph(plan)
     s, kappa = s1 + math.sqrt(C), constants.L / mu
@@ -148,12 +158,14 @@ def theorem_7(constants: Constants, plan: Plan) -> float:
 
 
 def theorem_8_fixed(constants: Constants, plan: Plan) -> float:
+    """Theorem 8 with a fixed step: weak stability without convexity."""
     (s1, s2, _), eta, K = graph(plan), plan.lr, plan.local_steps
     inside = eta * K * constants.L * math.hypot(s1, s2) + 1 / plan.samples_per_worker
     return math.sqrt(8) * eta * constants.G**2 * inside * K * (plan.rounds + 1)
 
 
 def theorem_8_decaying(constants: Constants, plan: Plan) -> float:
+    """Theorem 8 with decaying steps: weak stability without convexity."""
     (s1, _, C), K, n = graph(replace(plan, alpha=1.0)), plan.local_steps, plan.samples_per_worker
     power = 1 + math.log(K)
     inside = K / (n * power) + math.sqrt(2) * (2 * K * s1 + K**1.5 * math.sqrt(C)) / (1 + power)
@@ -162,6 +174,7 @@ def theorem_8_decaying(constants: Constants, plan: Plan) -> float:
 
 
 def theorem_9_fixed(constants: Constants, plan: Plan) -> float:
+    """Theorem 9 with a fixed step: the weak primal-dual empirical risk."""
     (s1, s2, _), eta, N = graph(plan), plan.lr, plan.steps
     G, B = constants.G, constants.Bx + constants.By
     drift = eta * G * plan.local_steps * B * (1 + constants.L / 2) * (s1 / 2 + s2)

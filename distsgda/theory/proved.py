@@ -38,10 +38,12 @@ class Bound:
 
 
 def says_nothing(value: float, most: float) -> bool:
+    """Whether a bound is no better than `most`, which holds for any algorithm."""
     return value >= most * (1 - 1e-12)  # A recursion that is capped meets the ceiling to rounding.
 
 
 def bound_name(metric: str) -> str:
+    """The name under which a metric's bound is logged."""
     return "bound/" + metric.replace("stability/", "")
 
 
@@ -130,6 +132,7 @@ def argument_stability(constants: Constants, plan: Plan, *, averaged: bool = Fal
 
 
 def weak_stability(constants: Constants, plan: Plan) -> float:
+    """The smaller of the two proved bounds on weak stability."""
     by_distance = weak_gap(constants, argument_stability(constants, plan))
     return min(by_distance, Restart(constants, plan).advance().weak)
 

@@ -30,6 +30,7 @@ MOST_ENTRIES = 2**27
 
 
 def ring(workers: int) -> Links:
+    """Each worker is linked to the one before it and the one after."""
     return _around(np.arange(workers), distance=1)
 
 
@@ -40,6 +41,7 @@ def exponential(workers: int) -> Links:
 
 
 def star(workers: int) -> Links:
+    """Every worker is linked to worker 0."""
     return _join(np.zeros(workers, np.int64), np.arange(workers))
 
 
@@ -50,11 +52,13 @@ def meshgrid(workers: int) -> Links:
 
 
 def torus(workers: int) -> Links:
+    """A grid whose rows and columns are rings."""
     grid = _grid(workers)
     return np.concatenate([_around(lines, distance=1) for lines in (grid, grid.T)])
 
 
 def hypercube(workers: int) -> Links:
+    """Workers are linked if their indices differ in one bit."""
     bits = range(count_bits("hypercube", workers))
     return np.array([across_bit(workers, bit) for bit in bits], np.int64).reshape(-1, 2)
 
