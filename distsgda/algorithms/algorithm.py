@@ -72,7 +72,7 @@ State = dict[str, Point]
 class Step:
     """What a rule may use in one local step."""
 
-    field: Callable[[Point], Point]
+    field: Callable[..., Point]
     """H(z) = (∇ₓf, −∇ᵧf) on this step's batch, with the drift correction if that is on."""
     project: Callable[[Point], Point]
     lr: Point
@@ -104,6 +104,8 @@ class Algorithm:
     needs_noise: ClassVar[bool] = False
     gradients_per_step: ClassVar[int] = 1
     """How often `step` evaluates the field, so that rules can be compared at equal cost."""
+    batches_per_step: int = 1
+    """How many fresh batches a step may use, as `step.field(z, batch=i)`."""
     allows_tracking: ClassVar[bool] = True
     """False to refuse tracking, as for a rule whose step is not proportional to the field."""
     moves_by_field: ClassVar[bool] = False

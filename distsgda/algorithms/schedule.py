@@ -1,9 +1,14 @@
 """The learning rate of every step."""
 
+from collections.abc import Callable
+
 import numpy as np
 from numpy.typing import NDArray
 
 from distsgda.config import Config
+
+Rates = Callable[[NDArray[np.int64]], NDArray[np.float64]]
+"""A run's learning rates at some steps, as `rates` gives them."""
 
 
 def rates(config: Config, steps: NDArray[np.int64]) -> NDArray[np.float64]:

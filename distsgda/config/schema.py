@@ -35,6 +35,7 @@ class DataConfig:
     partition: str = one_of("iid", "contiguous", "dirichlet", "sorted", "column")
     alpha: float = positive(0.5)
     test_fraction: float = allowed(0.2, lambda part: 0 <= part < 1, "at least 0 and below 1")
+    validation_fraction: float = allowed(0.0, lambda part: 0 <= part < 1, "at least 0 and below 1")
     split_seed: int = at_least(0, default=0)
 
     # These take one value or a list, and a column or a class may go by a number.
@@ -136,6 +137,7 @@ class Config:
         lambda size: size == "full" or (isinstance(size, int) and 0 < size <= MOST_BATCH),
         f"1 to {MOST_BATCH:,}, or full",
     )
+    sampling: str = one_of("replacement", "epochs")
     lr: float | None = at_least(0, default=0.01)
     """None leaves it to a built-in problem, which chooses it from the data."""
     lr_dual: float | None = at_least(0, default=None)
@@ -166,6 +168,7 @@ class Config:
     checkpoints: bool = True
     checkpoint_every: int | None = up_to(MOST_ROUNDS, default=None)
     checkpoint_seconds: float = positive(120.0)
+    start_from: str | None = None
     out: str | None = None
 
     @property

@@ -27,6 +27,7 @@ class Supplied:
 
     data: Any = None
     test_data: Any = None
+    validation_data: Any = None
     shards: Sequence[Any] | None = None
     """One data object a worker, in place of `data`."""
     neighbours: Sequence[Any] | None = None

@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from distsgda import randomness
-from distsgda.algorithms.schedule import rates
 from distsgda.config import Config
 from distsgda.data.shards import Shards
 from distsgda.distributed.layout import SHADOW, Layout
@@ -99,7 +98,7 @@ class Draws:
         samples = steps[:, None, None] * self.batch + np.arange(self.batch)
         on_device = partial(torch.as_tensor, device=functional.device)
         given = StepInputs(
-            on_device(rates(self.config, steps), dtype=functional.dtype),
+            on_device(self.step.rates(steps), dtype=functional.dtype),
             on_device(steps),
             tuple(map(on_device, self._noise(samples))),
             tuple(map(on_device, self._rule_noise(steps))),

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from distsgda import randomness
 from distsgda.algorithms.hooks import Round, RoundHook, overrides
-from distsgda.algorithms.schedule import rates
 from distsgda.config import Config
 from distsgda.distributed.communicators import Communicator
 from distsgda.distributed.compression import Codec
@@ -70,7 +69,7 @@ class HookRunner:
 
         def round_rates() -> np.ndarray:
             steps = config.local_steps
-            return rates(config, np.arange((side.number - 1) * steps, side.number * steps))
+            return self.step.rates(np.arange((side.number - 1) * steps, side.number * steps))
 
         def uniform(count: int) -> Tensor:
             places = np.array(self.replicates)[:, None], side.number, np.arange(count)

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from distsgda import randomness
-from distsgda.algorithms.schedule import rates
 from distsgda.config import Config
 from distsgda.data import Shards
 from distsgda.engine.draws import Draws
@@ -83,7 +82,7 @@ def take_probe(
     return {
         "shards": _sketch([size, shards.origin[rows]], 1e-12),
         "mixing": _sketch([network.matrix(1) @ workers], 1e-9),
-        "learning rates": _sketch([rates(config, np.arange(100) ** 2)], 1e-12),
+        "learning rates": _sketch([step.rates(np.arange(100) ** 2)], 1e-12),
         **{name: _sketch([value], rounding, rounding / 10) for name, value in values.items()},
         "projection": far,
         f"first steps of x on {functional.device.type}": _sketch([*moved.x.values()], loose, floor),

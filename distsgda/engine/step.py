@@ -10,6 +10,7 @@ from torch import Tensor
 
 from distsgda.algorithms import Algorithm, Point, State, Step
 from distsgda.algorithms.hooks import HookState, RoundHook, overrides
+from distsgda.algorithms.schedule import Rates
 from distsgda.data.rows import Batch
 from distsgda.engine.stack import BUFFERS, MESSAGE, RULE_STATE, Slot, Z, first_message
 from distsgda.errors import InputError
@@ -45,9 +46,13 @@ class LocalStep:
     """
 
     def __init__(
-        self, functional: FunctionalProblem, rule: Algorithm, hooks: Sequence[RoundHook]
+        self,
+        functional: FunctionalProblem,
+        rule: Algorithm,
+        hooks: Sequence[RoundHook],
+        rates: Rates,
     ) -> None:
-        self.functional, self.rule, self.hooks = functional, rule, hooks
+        self.functional, self.rule, self.hooks, self.rates = functional, rule, hooks, rates
         self.slots = _slots(functional, rule, hooks)
         self.step_slots = {name: slot for name, slot in self.slots.items() if slot.in_steps}
         self.message_width = sum(slot.packing.width for slot in self.slots.values() if slot.sent)

@@ -2,8 +2,9 @@
 
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 from distsgda import algorithms, data, randomness, topology
 from distsgda.algorithms import Algorithm
 from distsgda.algorithms.hooks import EndRound, RoundHook, RunningAverage, Tracking
+from distsgda.algorithms.schedule import rates
 from distsgda.config import Config, from_keywords
 from distsgda.config.building import Builder, builder_for
 from distsgda.config.schema import FROM_PYTHON
@@ -34,10 +36,11 @@ from distsgda.problems.problem import Problem
 from distsgda.runs.checkpoints import stored_run
 from distsgda.runs.folder import RunFolder
 from distsgda.runs.identity import INCIDENTAL, settings_of
+from distsgda.runs.result import Result
 from distsgda.seeding import run_generators, seed_globals
 from distsgda.training.plan import CostModel
 
-SUPPLIED = ("test_data", "shards", "neighbours")
+SUPPLIED = ("test_data", "validation_data", "shards", "neighbours")
 NETWORK_SIZE = 20_000
 """Models with more entries keep no running average unless it is asked for."""
 
@@ -50,6 +53,7 @@ class TrainingArguments:
     problem: Problem | Callable[..., Problem] | None = None
     algorithm: Algorithm | None = None
     supplied: Supplied = field(default_factory=Supplied)
+    callbacks: Sequence[Callable[..., object]] = ()
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> "TrainingArguments":
@@ -58,6 +62,9 @@ class TrainingArguments:
         objects = {key: settings.pop(key, None) for key in SUPPLIED}
         if not is_setting(settings.get("data")):
             objects["data"] = settings.pop("data")
+        callbacks = settings.pop("callbacks", None) or ()
+        if isinstance(settings.get("start_from"), Result):
+            settings["start_from"] = settings["start_from"].folder
         code = {}
         for group, kinds in (("problem", Problem | Callable), ("algorithm", Algorithm)):
             if not is_setting(settings.get(group)):
@@ -75,7 +82,7 @@ class TrainingArguments:
             config.data.name = FROM_PYTHON
         elif isinstance(problem, Problem) and not (problem.draw or names_data):
             raise InputError('Your problem needs data: pass data=(rows, labels) or data="digits".')
-        return cls(config, supplied=supplied, **code)
+        return cls(config, supplied=supplied, callbacks=callbacks, **code)
 
     @property
     def has_user_code(self) -> bool:
@@ -158,7 +165,7 @@ def set_up(arguments: TrainingArguments, world: WorldGroup) -> Setup:
     if config.average is None:
         config.average = functional.trained.size <= NETWORK_SIZE and isinstance(problem.x, dict)
     shards = data.make_shards(source, config, layout.held).to(device)
-    step = LocalStep(functional, rule, _hooks(config, rule))
+    step = LocalStep(functional, rule, _hooks(config, rule), partial(rates, config))
 
     identity = {key: value for key, value in settings_of(config).items() if key not in INCIDENTAL}
     identity |= {"data": source.fingerprint, "paired": layout.paired}
