@@ -37,7 +37,7 @@ class AucMeter:
         self._score(functional.start_model(), trial)
         self.stacked = stacked
         try:
-            self._score_all(functional.start_model()[None], trial)
+            self.score_all(functional.start_model()[None], trial)
         except RuntimeError as error:  # The loss runs under vmap, but the scores need not.
             raise_if_out_of_memory(error)
             self.stacked = False
@@ -75,12 +75,13 @@ class AucMeter:
         """Each model's score for every row, and which rows are positive."""
         found, labels = [models.new_empty(len(models), 0)], [models.new_empty(0)]
         for batch in blocks(table, ROWS_AT_ONCE[self.stacked]):
-            scores, positive = self._score_all(models, batch)
+            scores, positive = self.score_all(models, batch)
             found.append(scores.detach().flatten(1))
             labels.append(positive[0].flatten().to(models.dtype))
         return torch.cat(found, 1), torch.cat(labels) > 0
 
-    def _score_all(self, models: Tensor, batch: Batch) -> Any:
+    def score_all(self, models: Tensor, batch: Batch) -> Any:
+        """Each model's scores and labels for a batch, as [models, rows]."""
         if self.stacked:
             return torch.vmap(self._score, (0, None))(models, batch)
         each = (self._score(model, batch) for model in models)

@@ -5,26 +5,23 @@ Every process of the S side makes the same calls, and the results are complete o
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from distsgda import randomness
-from distsgda._torch import pytree
-from distsgda.data.rows import blocks
 from distsgda.data.shards import Indices, Shards
 from distsgda.metrics.auc import SCORES_AT_ONCE
 from distsgda.metrics.intervals import GROUPS, Contributions, Floats
 from distsgda.metrics.objectives import ROWS_AT_ONCE, Figures, ObjectiveMeter
 from distsgda.metrics.risks import RISK_OF, Measurements
+from distsgda.metrics.row_values import RowValues
 from distsgda.problems.exact import Points
 
 Measure = Callable[[list[Tensor]], Measurements]
 """Gives the figures of the models on S and, if there is a shadow, on S′."""
 
-STACKED_ROWS, STACKED_MODELS = 2048, 32
 _RISKS = {"strong_pd": "lower", "excess_primal": "minimum"}
 """Each risk is `Responses.upper` less this."""
 
@@ -40,6 +37,7 @@ class ContributionMeter:
         self.risk_prefixes = [p for p in ("", "estimate/") if f"{p}gap/strong_pd" in names]
         self.meter, self.functional, self.groups = meter, meter.functional, meter.groups
         self.replicates, self.stacked = meter.config.replicates, stacked
+        self.rows = RowValues(meter, stacked)
         self.shares_file = not fresh or self.replicates.datasets == 1
         test, group = meter.samples["test"], self.groups.side
         counts = self._total(np.eye(group.size)[group.place] * test.table.count)
@@ -148,7 +146,7 @@ class ContributionMeter:
         sample, row_groups = self.meter.samples[part], self.row_groups[part]
         by_rows = self.stacked and self._splits_into_rows(models[0], part, names)
         sums = np.zeros((len(models), len(names) + 1, GROUPS))
-        at_once = min(STACKED_MODELS, max(1, SCORES_AT_ONCE // (sample.table.count or 1)))
+        at_once = min(self.rows.models_at_once, max(1, SCORES_AT_ONCE // (sample.table.count or 1)))
         for first in range(0, len(models), at_once):
             replicates = range(first, min(first + at_once, len(models)))
             table = self._row_values(models, replicates, part, names) if by_rows else None
@@ -169,38 +167,23 @@ class ContributionMeter:
 
     def _row_values(self, models: Tensor, replicates: range, part: str, names: list[str]) -> Floats:
         """[replicates, names, rows of the table], with each row as a batch of its own."""
-        table, keys = self.meter.samples[part].table, self.keys[part]
         chosen = models[replicates.start : replicates.stop]
-        found = [chosen.new_empty(len(chosen), len(names), 0)]
-        for index, batch in enumerate(blocks(table, STACKED_ROWS)):
-            own = keys[index * STACKED_ROWS : (index + 1) * STACKED_ROWS]
-            found.append(self._each_row(chosen, batch, self._noise(own, replicates), names))
-        return torch.cat(found, -1).cpu().numpy()
-
-    def _each_row(self, models: Tensor, batch: Any, noise: list[Tensor], names: list[str]) -> Any:
-        def of_row(model: Tensor, row: Any, noise: list[Tensor]) -> Tensor:
-            batch, *drawn = pytree.tree_map(lambda member: member[None], (row, *noise))
-            values = self.meter.values(model, batch, drawn, names)
-            return torch.stack([value.to(model.dtype).mean() for value in values.values()])
-
-        of_model = torch.vmap(of_row, (None, 0, 0), out_dims=1)
-        return torch.vmap(of_model, (0, None, 0))(models, batch, noise).detach()
+        batches = self.rows.blocks(self.meter.samples[part].table, self.keys[part], replicates)
+        found = [self.rows.each(chosen, batch, noise, names) for batch, noise in batches]
+        return torch.cat([chosen.new_empty(len(chosen), len(names), 0), *found], -1).cpu().numpy()
 
     def _splits_into_rows(self, model: Tensor, part: str, names: list[str]) -> bool:
         """Whether vmap can give each row's values, and their means are those of a batch."""
         table, fails = self.meter.samples[part].table, False
         if count := min(table.count, 16):
-            batch = table.take(torch.arange(count))
-            noise = self._noise(self.keys[part][:count], range(1))
+            batch, noise = self.rows.take(table, self.keys[part], np.arange(count), range(1))
             try:
-                each = self._each_row(model[None], batch, noise, names)[0]
+                each = self.rows.each(model[None], batch, noise, names)[0]
             except (RuntimeError, ValueError, TypeError, IndexError):
                 # Sixteen rows cannot exhaust memory unless the batches that take over do too.
                 fails = True
             else:
-                values = self.meter.values(model, batch, [n[0] for n in noise], names)
-                whole = torch.stack([value.to(each).mean() for value in values.values()])
-                fails = not ((each.mean(1) - whole).abs() <= 1e-3 * each.abs().mean(1)).all()
+                fails = not self.rows.are_means(each, model, batch, noise, names)
         return not self._total(np.array([float(fails)]))[0]
 
     def _by_batches(self, models: Tensor, replicate: int, part: str, names: list[str]) -> Floats:
@@ -217,10 +200,6 @@ class ContributionMeter:
                     means = meter.batch_means(models[replicate], sample, [(key, own)], names)
                     sums[:, group] += weights[piece].sum() * np.array([*means.values()])
         return sums
-
-    def _noise(self, keys: randomness.Keys, replicates: range) -> list[Tensor]:
-        """The problem's noise, if it has any, as [replicates, rows, …]."""
-        return self.functional.noise(randomness.fold(keys, np.array(replicates)[:, None]))
 
     def _total(self, values: Floats) -> Floats:
         return self.groups.total(torch.from_numpy(values)).numpy()

@@ -14,6 +14,7 @@ from distsgda.metrics.contributions import ContributionMeter
 from distsgda.metrics.estimated_risks import EstimatedRisks
 from distsgda.metrics.intervals import Contributions, Estimate, Floats, involves_test_rows
 from distsgda.metrics.objectives import Figures, ObjectiveMeter
+from distsgda.metrics.outputs import OutputStability
 from distsgda.metrics.risks import ExactRisks, Measurements, has_closed_forms
 from distsgda.metrics.rounding import mostly_rounding, rounding_level
 from distsgda.metrics.stability import distances
@@ -74,6 +75,10 @@ class Evaluator:
             paired = AVERAGE_DISTANCES if groups.layout.paired else ()
             self.names += [AVERAGE + name for name in (*paired, *self.names)]
             self.across += [AVERAGE + name for name in self.across]
+        self.outputs = None
+        if groups.layout.paired and shards.test:
+            self.outputs = OutputStability(self.objectives, stacked)
+            self.names += self.outputs.names
 
     def evaluate(
         self, averages: dict[str, list[Tensor]], round: int, with_contributions: bool
@@ -95,7 +100,7 @@ class Evaluator:
                 evaluation.contributions |= {prefix + name: c for name, c in measured.items()}
         if len(averages.get(AVERAGE, ())) == 2:
             found.add(self._distances(*averages[AVERAGE]), AVERAGE)
-        evaluation.figures = found.each
+        evaluation.figures = found.each | (self.outputs.at(*last) if self.outputs else {})
         evaluation.across = {name: Estimate(*value) for name, value in found.across.items()}
         return evaluation
 
