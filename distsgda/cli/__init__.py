@@ -28,16 +28,12 @@ MOST_BRACKETS = 32
 """The depth of a value on the command line, which Hydra parses by recursion."""
 
 
+# Idle OpenMP threads spin for milliseconds by default. If another program wants their core,
+# that slows a run of small steps a hundredfold. Read when torch loads, so it is set first.
+@variables({"GOMP_SPINCOUNT": "3000"})
 def main() -> None:
     """Run the command in `sys.argv`, and leave the process's variables and arguments unchanged."""
     command, *arguments = sys.argv[1:] or ["--help"]
-    # Idle OpenMP threads spin for milliseconds by default. If another program wants their core,
-    # that slows a run of small steps a hundredfold. Read when torch loads, so it is set first.
-    with variables({"GOMP_SPINCOUNT": "3000"}):
-        _run(command, arguments)
-
-
-def _run(command: str, arguments: list[str]) -> None:
     try:
         if command in ("--help", "-h"):
             lines = (f"  {name:<8}{summary}" for name, summary in COMMANDS.items())

@@ -10,12 +10,11 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from distsgda import theory
 from distsgda.config import Config, compose
 from distsgda.config.isolation import restoring_import_path
 from distsgda.config.schema import ReplicatesConfig
 from distsgda.errors import InputError
-from distsgda.theory import Bound, Constants, Plan
+from distsgda.theory import Constants, Plan, advice, printed, proved
 
 if TYPE_CHECKING:
     from distsgda.metrics.bounds import Coverage
@@ -45,8 +44,9 @@ def main(arguments: list[str]) -> None:
     if {"--help", "-h"} & set(arguments):
         print(HELP)
         return
-    bare = dict(item.split("=", 1) for item in arguments if _key(item) in _BARE and "=" in item)
-    overrides = [item for item in arguments if _key(item) not in bare]
+    pairs = [item.partition("=") for item in arguments]
+    bare = {key: value for key, equals, value in pairs if equals and key in _BARE}
+    overrides = ["".join(pair) for pair in pairs if pair[0] not in bare]
     config = compose(overrides)
     if config.rounds * config.local_steps > MOST_STEPS:
         raise InputError(
@@ -58,10 +58,6 @@ def main(arguments: list[str]) -> None:
         console.print(f"No proved bound applies: {'; '.join(coverage.unmet)}.")
     else:
         _report(console, coverage.constants, coverage)
-
-
-def _key(argument: str) -> str:
-    return argument.partition("=")[0]
 
 
 def _of_problem(config: Config) -> "Coverage":
@@ -122,7 +118,7 @@ def _report(console: Console, constants: Constants, coverage: "Coverage") -> Non
         f"m={plan.workers} n={plan.samples_per_worker} T={plan.rounds} K={plan.local_steps} "
         f"lr={plan.lr:g}, {_schedule(plan)}, {graph}"
     )
-    bounds = theory.bounds(constants, plan)
+    bounds = proved.bounds(constants, plan)
     unmet = {metric: condition for metric in bounds if (condition := coverage.unmet_for(metric))}
     bounds = {metric: bound for metric, bound in bounds.items() if metric not in unmet}
     rows = (
@@ -135,7 +131,7 @@ def _report(console: Console, constants: Constants, coverage: "Coverage") -> Non
 
     claims = [
         (each.name, each.metric, f"{value:.4g}", _status(each, value, bounds))
-        for each, value in theory.as_printed(constants, plan)
+        for each, value in printed.as_printed(constants, plan)
     ]
     if claims:
         columns = "statement", "metric", "value", "status"
@@ -143,16 +139,16 @@ def _report(console: Console, constants: Constants, coverage: "Coverage") -> Non
     _advise(console, constants, coverage)
 
 
-def _status(statement: theory.Statement, value: float, bounds: dict[str, Bound]) -> str:
-    proved = bounds.get(statement.metric)
-    in_doubt = statement.status not in (theory.Status.HOLDS, theory.Status.ORDER)
-    certified = in_doubt and proved is not None and value >= proved.value
+def _status(statement: printed.Statement, value: float, bounds: dict[str, proved.Bound]) -> str:
+    bound = bounds.get(statement.metric)
+    in_doubt = statement.status not in (printed.Status.HOLDS, printed.Status.ORDER)
+    certified = in_doubt and bound is not None and value >= bound.value
     return statement.status + "; true here" * certified
 
 
 def _advise(console: Console, constants: Constants, coverage: "Coverage") -> None:
     plan, metric = coverage.plan, "average/risk/weak_pd/population"
-    plans = {"your settings": plan} | dict(theory.rules_of_thumb(constants, plan))
+    plans = {"your settings": plan} | dict(advice.rules_of_thumb(constants, plan))
     # Advice may take the rows for independent draws, since no measurement is held against it.
     obstacle = replace(coverage, fresh_samples=True).unmet_for(metric)
     if constants.mu < 0:
@@ -160,10 +156,10 @@ def _advise(console: Console, constants: Constants, coverage: "Coverage") -> Non
     elif plan.steps > MOST_STEPS_FOR_ADVICE:
         obstacle = f"the search takes runs of at most {MOST_STEPS_FOR_ADVICE:,} steps"
     if obstacle is None:
-        plans = {"least risk bound": theory.best_plan(constants, plan).plan} | plans
+        plans = {"least risk bound": advice.best_plan(constants, plan).plan} | plans
 
     def row(name: str, option: Plan) -> tuple[str, ...]:
-        bounds = theory.bounds(constants, option)
+        bounds = proved.bounds(constants, option)
         shown = ["stability/argument", *([] if obstacle else [metric])]
         values = (f"{bounds[m].value:.3g}" + "*" * bounds[m].says_nothing for m in shown)
         return name, f"{option.lr:.3g}", _schedule(option), str(option.local_steps), *values

@@ -68,13 +68,6 @@ METRICS = {
 for kind, words in (("weak_pd", "weak"), ("strong_pd", "strong"), ("excess_primal", "excess")):
     METRICS[f"gap/{kind}"] = f"{words} gap"
     METRICS |= {f"risk/{kind}/{on}": f"{words} {on} risk" for on in ("empirical", "population")}
-FACTORS = {
-    "lr": "learning rate η",
-    "workers": "workers m",
-    "samples_per_worker": "samples per worker n",
-    "local_steps": "local steps K",
-    "rounds": "rounds T",
-}
 _SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 LONGEST_LABEL = 28
 BOUND: dict[str, Any] = {"linestyle": (0, (1, 1.4)), "linewidth": 1.2}
@@ -129,11 +122,6 @@ def metric_label(name: str) -> str:
     """A metric's name as an axis shows it."""
     plain = name.removeprefix("average/")
     return METRICS.get(plain, plain) + ("" if plain == name else ", avg.")
-
-
-def factor_label(name: str) -> str:
-    """A varied setting's name as an axis shows it."""
-    return FACTORS.get(name, name)
 
 
 def short(label: str) -> str:

@@ -18,7 +18,6 @@ from distsgda.report.charts import (
     ReportFigure,
     colours,
     drawable,
-    factor_label,
     finish_alike,
     flow,
     grid,
@@ -35,6 +34,13 @@ from distsgda.studies.manifest import Sweep
 from distsgda.studies.record import TIME_UNITS, Curve, curve_of
 from distsgda.theory.proved import bound_name
 
+FACTORS = {
+    "lr": "learning rate η",
+    "workers": "workers m",
+    "samples_per_worker": "samples per worker n",
+    "local_steps": "local steps K",
+    "rounds": "rounds T",
+}
 MOST_BANDS = 6
 MARKERS = "osD^vP<X>hp*d"
 STAMP: dict[str, Any] = {"rotation": 90, "color": ACCENT, "size": 8, "ha": "center", "va": "center"}
@@ -43,7 +49,7 @@ SLANT: dict[str, Any] = {"rotation": 35, "ha": "right", "rotation_mode": "anchor
 
 def curves(part: PartAnalysis) -> Iterator[ReportFigure]:
     """Each metric over time, with a line for each level."""
-    figure, columns = _arrange(part, len(part.metrics))
+    figure, columns = _arrange(part, [metric_label(metric) for metric in part.metrics])
     bounded = False
     for metric, row in zip(part.metrics, zip(*columns, strict=True), strict=True):
         panels = [Panel(axes, is_magnitude(metric)) for axes in row]
@@ -56,7 +62,6 @@ def curves(part: PartAnalysis) -> Iterator[ReportFigure]:
         finish_alike(panels)
     for (sweep, levels), column in zip(part.sweeps, columns, strict=True):
         _finish_column(figure, part, sweep, levels, column)
-    _label_rows(figure, columns, [metric_label(metric) for metric in part.metrics])
     banded = any(len(levels) <= MOST_BANDS for _, levels in part.sweeps)
     caption = (
         "Means over the replicates during training" + banded * ", with 95% bands or bars" + "."
@@ -69,7 +74,8 @@ def players(part: PartAnalysis) -> Iterator[ReportFigure]:
     first = part.records[0]
     if any(len(layers_of(first, player)) < 2 for player in PLAYERS):
         return
-    figure, columns = _arrange(part, len(PLAYERS), height=1.75)
+    labels = [f"{name}\nsquared distance" for name in player_names(first)]
+    figure, columns = _arrange(part, labels, height=1.75)
     for (sweep, levels), column in zip(part.sweeps, columns, strict=True):
         for (player, metric), axes in zip(PLAYERS.items(), column, strict=True):
             panel = Panel(axes, magnitude=True)
@@ -80,21 +86,19 @@ def players(part: PartAnalysis) -> Iterator[ReportFigure]:
                 panel.curve(curve, colour)
             panel.finish(logarithmic=True)
         _finish_column(figure, part, sweep, levels, column)
-    _label_rows(figure, columns, [f"{name}\nsquared distance" for name in player_names(first)])
     caption = "The squared distance between the twins for each player. Dashed: single layers."
     yield ReportFigure("players", caption, figure)
 
 
 def final_values(part: PartAnalysis) -> Iterator[ReportFigure]:
     """Each metric's final mean against each factor."""
-    figure, columns = _arrange(part, len(part.metrics))
+    figure, columns = _arrange(part, [metric_label(metric) for metric in part.metrics])
     for metric, row in zip(part.metrics, zip(*columns, strict=True), strict=True):
         panels = [Panel(axes, is_magnitude(metric)) for axes in row]
         for panel, (sweep, levels) in zip(panels, part.sweeps, strict=True):
             _draw_levels(panel, sweep, levels, metric)
             _level_axis(panel.axes, sweep, titled=len(row) == 1 or metric == part.metrics[-1])
         finish_alike(panels)
-    _label_rows(figure, columns, [metric_label(metric) for metric in part.metrics])
     caption = "Means in the last round, with 95% intervals. Small dots: single data constructions."
     if any(bound_name(metric) in r.names for metric in part.metrics for r in part.records):
         caption += " Dotted: proved bounds."
@@ -139,24 +143,21 @@ def frontier(part: PartAnalysis) -> Iterator[ReportFigure]:
 
 
 def _arrange(
-    part: PartAnalysis, rows: int, height: float = 1.45
+    part: PartAnalysis, labels: list[str], height: float = 1.45
 ) -> tuple[Figure, list[list[Axes]]]:
-    """For each factor a column of panels. Those of a single factor stand side by side."""
+    """A row of panels for each label, a column for each factor. A lone column is laid sideways."""
+    rows, (sweep, levels) = len(labels), part.sweeps[0]
     if len(part.sweeps) > 1:
         figure, panels = grid(rows, len(part.sweeps), _panel_width(part), height)
-        return figure, panels.T.tolist()
-    [(sweep, levels)] = part.sweeps
-    if len(levels) > MOST_BANDS and not sweep.numbers:
-        figure, column = flow(rows, 2, 3.9, 2.3)
+        columns = panels.T.tolist()
+    elif len(levels) > MOST_BANDS and not sweep.numbers:
+        figure, *columns = flow(rows, 2, 3.9, 2.3)
     else:
-        figure, column = flow(rows, 4, *((1.95, 1.6) if rows == 4 else (2.6, 1.85)))
-    return figure, [column]
-
-
-def _label_rows(figure: Figure, columns: list[list[Axes]], labels: list[str]) -> None:
+        figure, *columns = flow(rows, 4, *((1.95, 1.6) if rows == 4 else (2.6, 1.85)))
     for axes, label in zip(columns[0], labels, strict=True):
         axes.set_ylabel(label)
     figure.align_ylabels()
+    return figure, columns
 
 
 def _panel_width(part: PartAnalysis) -> float:
@@ -190,7 +191,7 @@ def _finish_column(
         time_axis(axes, _time_unit(levels) if alone or axes is column[-1] else "")
     keys = [key(colour, linewidth=1.8) for colour in colours(len(levels), bool(sweep.numbers))]
     labels = [short(e.label) + ("" if e.records else f" ({e.status})") for e in levels]
-    title = short(factor_label(sweep.factor))
+    title = short(FACTORS.get(sweep.factor, sweep.factor))
     if alone:
         count = len(labels) if len(labels) <= 8 else 7
         figure.legend(keys, labels, title=title, loc="outside upper center", ncols=count)
@@ -250,4 +251,4 @@ def _level_axis(axes: Axes, sweep: Sweep, titled: bool) -> None:
     else:
         axes.set_xticks(places, labels, **(SLANT if crowded else {}))
     if titled and (sweep.numbers or not crowded):
-        axes.set_xlabel(short(factor_label(sweep.factor)))
+        axes.set_xlabel(short(FACTORS.get(sweep.factor, sweep.factor)))

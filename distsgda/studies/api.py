@@ -2,8 +2,8 @@
 
 import copy
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -131,7 +131,10 @@ def _train(
         earlier = sorted(Path(out).expanduser().glob("settings/*")) if out else []
         expansion = Expansion(spec, lambda settings: check_setting(limit | settings), earlier)
         require_minimised_metrics(expansion)
-        folder = cleanup.enter_context(_claimed_folder(spec, expansion, out, world))
+        folder = Path(world.gather(str(_folder_path(spec, expansion, out)))[0])
+        files = RunFolder(folder)
+        cleanup.callback(files.release)
+        _claim(files, expansion, world)
         left = _left_to_train(expansion, folder, world)
         console.begin(len(expansion.settings), len(left), sum(world.gather(pool.size)), folder)
         with console.following(folder, left):
@@ -169,32 +172,27 @@ def _share_start(spec: StudySpec, world: WorldGroup) -> None:
         levels = [level for factor in part.factors for level in factor.levels.values()]
         for settings in (part.settings, *levels):
             if isinstance(problem := settings.get("problem"), Problem):
-                x, y = (_from_first_rank(p, world) for p in copy.deepcopy((problem.x, problem.y)))
+                x, y = copy.deepcopy((problem.x, problem.y))
+                for player in (x, y):
+                    tensors = player.state_dict() if isinstance(player, nn.Module) else player
+                    world.broadcast([tensor.detach() for tensor in tensors.values()])
                 settings["problem"] = replace(problem, x=x, y=y)
 
 
-@contextmanager
-def _claimed_folder(
-    spec: StudySpec, expansion: Expansion, out: Any, world: WorldGroup
-) -> Iterator[Path]:
-    """The folder, locked, with the study's manifest in it."""
-    folder = RunFolder(Path(world.gather(str(_folder_path(spec, expansion, out)))[0]))
-    try:
-        if world.rank == 0:
-            if not folder.is_unused() and not (folder.path / MANIFEST).exists():
-                raise InputError(f"{folder.path} exists and is no study: choose another out=.")
-            _require_extension(folder.path, expansion)
-            folder.claim()
-        if apart := hosts_apart(folder, world):
-            raise InputError(
-                f"Rank {apart[0]} does not see {folder.path}, and a study's ranks write there "
-                "together: choose an out= on a shared file system."
-            )
-        if world.rank == 0:
-            expansion.manifest.write(folder.path)
-        yield folder.path
-    finally:
-        folder.release()
+def _claim(folder: RunFolder, expansion: Expansion, world: WorldGroup) -> None:
+    """Lock the folder, and write the study's manifest into it."""
+    if world.rank == 0:
+        if not folder.is_unused() and not (folder.path / MANIFEST).exists():
+            raise InputError(f"{folder.path} exists and is no study: choose another out=.")
+        _require_extension(folder.path, expansion)
+        folder.claim()
+    if apart := hosts_apart(folder, world):
+        raise InputError(
+            f"Rank {apart[0]} does not see {folder.path}, and a study's ranks write there "
+            "together: choose an out= on a shared file system."
+        )
+    if world.rank == 0:
+        expansion.manifest.write(folder.path)
 
 
 def _require_extension(folder: Path, expansion: Expansion) -> None:
@@ -222,9 +220,3 @@ def _folder_path(spec: StudySpec, expansion: Expansion, out: Any) -> Path:
     # Users edit their code between studies, so each gets a fresh folder, as their runs do.
     names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
     return next(RUNS / each for each in names if not (RUNS / each).exists())
-
-
-def _from_first_rank(player: Any, world: WorldGroup) -> Any:
-    tensors = player.state_dict() if isinstance(player, nn.Module) else player
-    world.broadcast([tensor.detach() for tensor in tensors.values()])
-    return player

@@ -18,7 +18,6 @@ from distsgda.theory.constants import Constants
 from distsgda.theory.plan import Plan
 
 Formula = Callable[[Constants, Plan], float]
-Premise = Callable[[Constants, Plan], bool]
 
 
 class Graph(NamedTuple):
@@ -47,11 +46,6 @@ def graph(plan: Plan) -> Graph:
         s2=math.sqrt(2 * lam / ((1 - lam) * (1 - lam**2))),
         C=c_lambda(lam**2, plan.alpha) + c_lambda(lam, plan.alpha) / (1 - lam),
     )
-
-
-def lemma_2(constants: Constants, rate: float) -> float:
-    """The Lipschitz constant of one step: part (ii) if SC-SC, else part (i)."""
-    return 1 - rate * _c(constants) if constants.mu > 0 else 1 + rate * constants.L
 
 
 def lemma_5(constants: Constants, plan: Plan, k: int) -> float:
@@ -240,47 +234,21 @@ class Statement:
     metric: str
     status: Status
     formula: Formula
-    premises: tuple[Premise, ...]
+    premises: tuple[str, ...]
 
 
-def _sc_sc(constants: Constants, plan: Plan) -> bool:
-    return constants.mu > 0
-
-
-def _c_c(constants: Constants, plan: Plan) -> bool:
-    return constants.mu == 0
-
-
-def _pl_sc(constants: Constants, plan: Plan) -> bool:
-    return constants.rho > 0 and constants.mu_y > 0
-
-
-def _complete(constants: Constants, plan: Plan) -> bool:
-    return plan.spectral < 1e-12 and constants.mu >= 0
-
-
-def _fixed(constants: Constants, plan: Plan) -> bool:
-    return plan.is_fixed and plan.lr > 0
-
-
-def _within_lemma_2(constants: Constants, plan: Plan) -> bool:
-    return plan.lr * (constants.L + constants.mu) <= 2
-
-
-def _unit_rate(constants: Constants, plan: Plan) -> bool:
-    return plan.lr == 1 and plan.beta > 0
-
-
-def _decaying(constants: Constants, plan: Plan) -> bool:
-    return plan.beta == 1 and 0.5 < plan.alpha < 1
-
-
-def _pl_rate(constants: Constants, plan: Plan) -> bool:
-    return math.isclose(plan.lr * constants.mu_y, 4, rel_tol=1e-3)
-
-
-def _harmonic(constants: Constants, plan: Plan) -> bool:
-    return plan.alpha == plan.beta == 1 and math.isclose(plan.lr * constants.L, 1, rel_tol=1e-3)
+_PREMISES: dict[str, Callable[[Constants, Plan], bool]] = {
+    "SC-SC": lambda c, p: c.mu > 0,
+    "C-C": lambda c, p: c.mu == 0,
+    "PL-SC": lambda c, p: c.rho > 0 and c.mu_y > 0,
+    "complete": lambda c, p: p.spectral < 1e-12 and c.mu >= 0,
+    "fixed": lambda c, p: p.is_fixed and p.lr > 0,
+    "Lemma 2": lambda c, p: p.lr * (c.L + c.mu) <= 2,
+    "unit lr": lambda c, p: p.lr == 1 and p.beta > 0,
+    "decaying": lambda c, p: p.beta == 1 and 0.5 < p.alpha < 1,
+    "lr 4/mu": lambda c, p: math.isclose(p.lr * c.mu_y, 4, rel_tol=1e-3),
+    "harmonic": lambda c, p: p.alpha == p.beta == 1 and math.isclose(p.lr * c.L, 1, rel_tol=1e-3),
+}
 
 
 def _before_mixing(lemma: Callable[[Constants, Plan, int], float]) -> Formula:
@@ -290,26 +258,26 @@ def _before_mixing(lemma: Callable[[Constants, Plan, int], float]) -> Formula:
 _ARGUMENT, _WEAK = "stability/argument", "stability/weak"
 _EMPIRICAL, _POPULATION = "average/risk/weak_pd/empirical", "average/risk/weak_pd/population"
 _HOLDS, _SMALL, _FALSE, _ORDER, _EMPTY = Status
-_SC_FIXED, _SC_DECAYING = (_sc_sc, _fixed), (_sc_sc, _decaying, _unit_rate)
-_PL_DECAYING = (_pl_sc, _decaying, _pl_rate)
+_SC_FIXED, _SC_DECAYING = ("SC-SC", "fixed"), ("SC-SC", "decaying", "unit lr")
+_PL_DECAYING = ("PL-SC", "decaying", "lr 4/mu")
 
 STATEMENTS = tuple(
     Statement(*row)
     for row in (
-        ("Lemma 5", "consensus", _SMALL, _before_mixing(lemma_5), (_complete,)),
-        ("Lemma 6(i)", "consensus", _HOLDS, _before_mixing(lemma_6_fixed), (_fixed,)),
-        ("Lemma 6(ii)", "consensus", _FALSE, _before_mixing(lemma_6_decaying), (_unit_rate,)),
-        ("Theorem 2", _ARGUMENT, _SMALL, theorem_2, (_sc_sc, _within_lemma_2)),
+        ("Lemma 5", "consensus", _SMALL, _before_mixing(lemma_5), ("complete",)),
+        ("Lemma 6(i)", "consensus", _HOLDS, _before_mixing(lemma_6_fixed), ("fixed",)),
+        ("Lemma 6(ii)", "consensus", _FALSE, _before_mixing(lemma_6_decaying), ("unit lr",)),
+        ("Theorem 2", _ARGUMENT, _SMALL, theorem_2, ("SC-SC", "Lemma 2")),
         ("Theorem 2(i)", _ARGUMENT, _HOLDS, theorem_2_fixed, _SC_FIXED),
         ("Theorem 2(ii)", _ARGUMENT, _FALSE, theorem_2_decaying, _SC_DECAYING),
-        ("Corollary 3", _ARGUMENT, _FALSE, corollary_3, (_c_c,)),
+        ("Corollary 3", _ARGUMENT, _FALSE, corollary_3, ("C-C",)),
         ("Theorem 4(i)", _POPULATION, _FALSE, theorem_4_fixed, _SC_FIXED),
         ("Theorem 4(ii)", _POPULATION, _FALSE, theorem_4_decaying, _SC_DECAYING),
-        ("Corollary 5", _POPULATION, _ORDER, corollary_5, (_c_c, _fixed)),
-        ("Theorem 6, Δ=0", "stability/primal", _FALSE, partial(theorem_6, excess=0.0), (_pl_sc,)),
+        ("Corollary 5", _POPULATION, _ORDER, corollary_5, ("C-C", "fixed")),
+        ("Theorem 6, Δ=0", "stability/primal", _FALSE, partial(theorem_6, excess=0.0), ("PL-SC",)),
         ("Theorem 7", "risk/excess_primal/population", _FALSE, theorem_7, _PL_DECAYING),
-        ("Theorem 8(i)", _WEAK, _FALSE, theorem_8_fixed, (_fixed,)),
-        ("Theorem 8(ii)", _WEAK, _FALSE, theorem_8_decaying, (_harmonic,)),
+        ("Theorem 8(i)", _WEAK, _FALSE, theorem_8_fixed, ("fixed",)),
+        ("Theorem 8(ii)", _WEAK, _FALSE, theorem_8_decaying, ("harmonic",)),
         ("Theorem 9(i)", _EMPIRICAL, _FALSE, theorem_9_fixed, _SC_FIXED),
         ("Theorem 9(ii)", _EMPIRICAL, _FALSE, theorem_9_decaying, _SC_DECAYING),
         ("Theorem 10", "risk/excess_primal/empirical", _EMPTY, theorem_10, _PL_DECAYING),
@@ -320,7 +288,7 @@ STATEMENTS = tuple(
 def as_printed(constants: Constants, plan: Plan) -> Iterator[tuple[Statement, float]]:
     """The statements that are made for this regime and schedule, with their values."""
     for statement in STATEMENTS:
-        if plan.spectral < 1 and all(premise(constants, plan) for premise in statement.premises):
+        if plan.spectral < 1 and all(_PREMISES[p](constants, plan) for p in statement.premises):
             try:
                 yield statement, statement.formula(constants, plan)
             except (InputError, ArithmeticError):

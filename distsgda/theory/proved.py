@@ -131,17 +131,6 @@ def argument_stability(constants: Constants, plan: Plan, *, averaged: bool = Fal
     return distance.averaged if averaged else distance.mean
 
 
-def weak_stability(constants: Constants, plan: Plan) -> float:
-    """The smaller of the two proved bounds on weak stability."""
-    by_distance = weak_gap(constants, argument_stability(constants, plan))
-    return min(by_distance, Restart(constants, plan).advance().weak)
-
-
-def consensus(constants: Constants, plan: Plan) -> float:
-    """On every path, the workers' mean distance from their average before the last mixing."""
-    return Drift(constants, plan).advance().unmixed
-
-
 def weak_empirical_risk(constants: Constants, plan: Plan, *, weighted: bool = False) -> float:
     """The bound on the weak PD empirical risk of the running average, uniform or by the rates."""
     if constants.mu < 0:

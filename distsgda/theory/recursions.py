@@ -24,12 +24,6 @@ def expansion(constants: Constants, rates: Floats | float) -> Floats:
     return np.hypot(1 - rates * mu, rates * math.sqrt(max(smoothness**2 - mu**2, 0)))
 
 
-def contraction_limit(constants: Constants) -> float:
-    """η*: the largest rate at which q(η) ≤ 1 − η·Lμ/(L+μ), as the paper's Lemma 2 claims."""
-    mu, smoothness = constants.mu, constants.L
-    return 2 * mu**2 * (smoothness + mu) / (smoothness**3 * (smoothness + 2 * mu))
-
-
 class Recursion:
     """A bound that is advanced round by round. Subclasses define `_extend`."""
 

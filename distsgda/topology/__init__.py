@@ -1,6 +1,5 @@
 """Communication topologies: the mixing matrix W of each round, and its spectral constant λ."""
 
-from distsgda.topology.builder import build, count_workers
-from distsgda.topology.networks import Network
+from distsgda.topology.networks import Network, build, count_workers
 
 __all__ = ["Network", "build", "count_workers"]

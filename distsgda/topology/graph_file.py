@@ -1,22 +1,19 @@
 """Reading `topology=file`: a mixing matrix or an edge list, as text or as a NumPy array."""
 
-from __future__ import annotations
-
 import re
 from array import array
 from fractions import Fraction
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, TextIO
+from typing import TextIO
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.sparse import csr_array
+from scipy.sparse.csgraph import connected_components
 
 from distsgda.errors import InputError
 from distsgda.topology import graphs
-
-if TYPE_CHECKING:
-    from scipy.sparse import csr_array
 
 Table = NDArray[np.float64]
 
@@ -116,8 +113,6 @@ def _from_edges(table: Table) -> csr_array:
 
 
 def _from_matrix(table: Table) -> csr_array:
-    from scipy.sparse import csr_array
-
     _check_matrix(table)
     # Rounding that is left in would scale the workers' average in every round.
     table = (table + table.T) / 2
@@ -149,8 +144,6 @@ def _check_matrix(table: Table) -> None:
 
 
 def _check_connected(matrix: csr_array) -> None:
-    from scipy.sparse.csgraph import connected_components
-
     count, parts = connected_components(matrix, directed=False)
     if count > 1:
         raise InputError(

@@ -1,4 +1,4 @@
-"""`Network`, the mixing matrices of a run, and its kinds: static, time-varying and partial.
+"""`Network`, the mixing matrices of a run: `build`, and the static, varying and partial kinds.
 
 A partial network mixes only the workers that `participation` samples. Rounds draw independently,
 so E‖Wv‖² = vᵀE[W²]v gives the mixing rate exactly; `docs/topologies.md` lists the formulas.
@@ -8,17 +8,52 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from distsgda import randomness
+from distsgda.config.schema import TopologyConfig
 from distsgda.errors import InputError
 from distsgda.topology import graphs, spectrum
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
+
+MOST_WORKERS_ON_A_GRAPH = 2**17
+"""Finding λ for a ring takes time that grows as m²."""
+
+
+def build(
+    config: TopologyConfig, workers: int, participation: float = 1.0, seed: int = 0
+) -> Network:
+    """The checked network. `participation` is the share of the workers who mix in a round."""
+    _refuse_stray_options(config)
+    name, sampler = config.name, ParticipantSampler(workers, participation, seed)
+    if name == "one_peer" and workers > 2:
+        return OnePeerNetwork(name, sampler)
+    if name == "matching" and workers > 2:
+        return RandomGroupsNetwork(name, sampler, size=2)
+    if name not in ("complete", "one_peer", "matching"):
+        if workers > MOST_WORKERS_ON_A_GRAPH:
+            raise InputError(
+                f"topology={name} takes at most {MOST_WORKERS_ON_A_GRAPH:,} workers, not "
+                f"{workers:,}: use fewer, or topology=complete, one_peer or matching."
+            )
+        matrix = _static_matrix(config, workers, seed)
+        if spectral := spectrum.of_square(lambda v: matrix @ (matrix @ v), workers):
+            static = StaticNetwork(name, matrix, spectral)
+            return static if sampler.is_full else PartialStaticNetwork(static, sampler)
+    if sampler.is_full:
+        return CompleteNetwork(name, workers)
+    return RandomGroupsNetwork(name, sampler, size=sampler.count)
+
+
+def count_workers(config: TopologyConfig) -> int | None:
+    """The number of workers in the topology file, or None if the graph fits any number."""
+    return int(_read_file(config).shape[0]) if config.name == "file" else None
 
 
 class Network(ABC):
@@ -118,35 +153,27 @@ class ParticipantSampler:
         return math.perm(self.count, size) / max(math.perm(self.workers, size), 1)
 
 
-class PartialCompleteNetwork(Network):
-    """The complete graph, on which the participants average among themselves."""
+class RandomGroupsNetwork(Network):
+    """The participants average in random groups of `size`, and any that remain are left out.
 
-    def __init__(self, name: str, sampler: ParticipantSampler) -> None:
-        if sampler.count > (most := math.isqrt(graphs.MOST_ENTRIES)):
+    The groups are pairs for `topology=matching`. On the complete graph, all form one group.
+    """
+
+    def __init__(self, name: str, sampler: ParticipantSampler, size: int) -> None:
+        if size > (most := math.isqrt(graphs.MOST_ENTRIES)):
             raise InputError(
-                f"{sampler.count:,} workers would average in each round, and with participation "
+                f"{size:,} workers would average in each round, and with participation "
                 f"the limit is {most:,}: lower participation or workers, or use topology=matching."
             )
-        rate = _exchangeable_rate(sampler.workers, removed=sampler.count - 1)
+        self._sampler, self._size, self._groups = sampler, size, sampler.count // size
+        # W is a projection that removes this many of the m − 1 directions of disagreement.
+        removed = self._groups * (size - 1)
+        rate = math.sqrt(1 - removed / (sampler.workers - 1))
         super().__init__(name, sampler.workers, rate, sampler.detail)
-        self._sampler = sampler
 
     def matrix(self, round: int) -> csr_array:
-        return graphs.group_averages(self._sampler.draw(round)[None], self.workers)
-
-
-class RandomMatchingNetwork(Network):
-    """`topology=matching`: participants pair up at random. Of an odd number, one is left out."""
-
-    def __init__(self, name: str, sampler: ParticipantSampler) -> None:
-        self._pairs = sampler.count // 2
-        rate = _exchangeable_rate(sampler.workers, removed=self._pairs)
-        super().__init__(name, sampler.workers, rate, sampler.detail)
-        self._sampler = sampler
-
-    def matrix(self, round: int) -> csr_array:
-        pairs = self._sampler.draw(round)[: 2 * self._pairs].reshape(-1, 2)
-        return graphs.group_averages(pairs, self.workers)
+        members = self._sampler.draw(round)[: self._groups * self._size]
+        return graphs.group_averages(members.reshape(-1, self._size), self.workers)
 
 
 class OnePeerNetwork(Network):
@@ -209,6 +236,32 @@ class PartialStaticNetwork(Network):
         )
 
 
-def _exchangeable_rate(workers: int, removed: int) -> float:
-    """The rate of a projection that removes that many of the m − 1 directions of disagreement."""
-    return math.sqrt(1 - removed / (workers - 1))
+def _refuse_stray_options(config: TopologyConfig) -> None:
+    for option, owner in (("path", "file"), ("degree", "random_regular")):
+        if getattr(config, option) is not None and config.name != owner:
+            raise InputError(
+                f"topology={config.name} has no {option}: "
+                f"set topology={owner}, or leave topology.{option} out."
+            )
+
+
+def _static_matrix(config: TopologyConfig, workers: int, seed: int) -> csr_array:
+    if config.name == "random_regular":
+        return graphs.metropolis(graphs.random_regular(workers, config.degree, seed), workers)
+    if config.name != "file":
+        return graphs.metropolis(graphs.BY_NAME[config.name](workers), workers)
+    matrix = _read_file(config)
+    if (count := matrix.shape[0]) != workers:
+        raise InputError(
+            f"{config.path} describes {count} workers, not {workers}: "
+            f"set workers={count}, or use another file."
+        )
+    return matrix
+
+
+def _read_file(config: TopologyConfig) -> csr_array:
+    from distsgda.topology import graph_file  # Loads SciPy.
+
+    if config.path is None:
+        raise InputError("topology=file needs a matrix or an edge list: set topology.path=FILE.")
+    return graph_file.read(Path(config.path).expanduser())

@@ -1,19 +1,13 @@
 """Computing λ = ‖W − 11ᵀ/m‖₂, the most that mixing leaves of a vector whose entries sum to 0."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from distsgda import randomness
 from distsgda.errors import InputError
-
-if TYPE_CHECKING:
-    from scipy.sparse import csr_array
 
 Vectors = NDArray[np.float64]
 Operator = Callable[[Vectors], Vectors]
@@ -22,11 +16,6 @@ RESOLUTION = 1e-12
 """A λ this close to 0 or 1 is taken for it."""
 _DENSE_UP_TO = 256
 _RESIDUAL = 1e-11
-
-
-def of_matrix(matrix: csr_array) -> float:
-    """λ of a fixed W."""
-    return of_square(lambda v: matrix @ (matrix @ v), matrix.shape[0])
 
 
 def of_square(square: Operator, workers: int) -> float:

@@ -9,7 +9,7 @@ import pytest
 
 from distsgda import theory
 from distsgda.errors import InputError
-from distsgda.theory import Constants, Plan, printed, proved, recursions
+from distsgda.theory import Constants, Plan, advice, printed, proved, recursions
 from distsgda.theory.proved import Bounds
 from distsgda.theory.recursions import Drift
 
@@ -19,19 +19,38 @@ FIXED = Plan(workers=4, samples_per_worker=100, rounds=10, local_steps=5, lr=0.0
 DECAY = replace(FIXED, lr=1.0, alpha=0.75, beta=1.0)
 HARMONIC = replace(DECAY, alpha=1.0)
 
+
+def contraction_limit(constants):
+    """η*: the largest rate at which q(η) ≤ 1 − η·Lμ/(L+μ), as the paper's Lemma 2 claims."""
+    mu, smoothness = constants.mu, constants.L
+    return 2 * mu**2 * (smoothness + mu) / (smoothness**3 * (smoothness + 2 * mu))
+
+
+def lemma_2(constants, rate):
+    """The Lipschitz constant of one step that Lemma 2(ii) claims."""
+    return 1 - rate * constants.L * constants.mu / (constants.L + constants.mu)
+
+
+def bound_on(metric, constants, plan):
+    return theory.bounds(constants, plan)[metric].value
+
+
 REFERENCE = {
     "q": (lambda: recursions.expansion(SC, 0.05), 0.975961),
-    "rate limit": (lambda: recursions.contraction_limit(SC), 0.375),
+    "rate limit": (lambda: contraction_limit(SC), 0.375),
     "argument SC": (lambda: proved.argument_stability(SC, FIXED), 0.0585528),
     "argument CC": (lambda: proved.argument_stability(CC, FIXED), 0.103123),
     "argument NC": (lambda: proved.argument_stability(NC, FIXED), 0.418696),
     "averaged": (lambda: proved.argument_stability(SC, FIXED, averaged=True), 0.0344834),
     "decaying": (lambda: proved.argument_stability(SC, DECAY), 0.0883272),
     "capped": (lambda: proved.argument_stability(NC, DECAY), 2.828427),
-    "drift before the last step": (lambda: proved.consensus(SC, FIXED) - 0.05 * SC.G, 0.899023),
+    "drift before the last step": (
+        lambda: bound_on("consensus", SC, FIXED) - 0.05 * SC.G,
+        0.899023,
+    ),
     "opt": (lambda: proved.weak_empirical_risk(SC, FIXED), 2.187332),
     "opt decaying": (lambda: proved.weak_empirical_risk(SC, DECAY), 15.45959),
-    "weak": (lambda: proved.weak_stability(NC, HARMONIC), 5.999345),
+    "weak": (lambda: bound_on("stability/weak", NC, HARMONIC), 5.999345),
     "s1": (lambda: printed.graph(DECAY).s1, 1.414214),
     "s2": (lambda: printed.graph(DECAY).s2, 1.632993),
     "C_lambda": (lambda: printed.c_lambda(0.5, 0.75), 7.977853),
@@ -58,11 +77,9 @@ def test_one_step_attains_the_expansion_and_exceeds_lemma_2():
     constants = Constants(G=1, L=1, mu=0.1, Bx=1, By=1)
     step = np.eye(2) - 0.5 * np.array([[0.1, 0.99**0.5], [-(0.99**0.5), 0.1]])
     assert np.linalg.norm(step, 2) == pytest.approx(recursions.expansion(constants, 0.5))
-    assert np.linalg.norm(step, 2) > 1 > printed.lemma_2(constants, 0.5)
-    limit = recursions.contraction_limit(constants)
-    assert recursions.expansion(constants, limit) == pytest.approx(
-        printed.lemma_2(constants, limit)
-    )
+    assert np.linalg.norm(step, 2) > 1 > lemma_2(constants, 0.5)
+    limit = contraction_limit(constants)
+    assert recursions.expansion(constants, limit) == pytest.approx(lemma_2(constants, limit))
 
 
 def test_statements_that_hold_dominate_the_proved_bounds():
@@ -78,8 +95,8 @@ def test_statements_that_hold_dominate_the_proved_bounds():
             spectral=rng.choice([0, rng.uniform()]),
         )
         bounds = theory.bounds(constants, plan)
-        for statement, value in theory.as_printed(constants, plan):
-            if statement.status is theory.Status.HOLDS:
+        for statement, value in printed.as_printed(constants, plan):
+            if statement.status is printed.Status.HOLDS:
                 assert value >= bounds[statement.metric].value * (1 - 1e-12), statement.name
 
 
@@ -89,7 +106,7 @@ def test_every_statement_is_listed_for_some_run():
         statement.name: value
         for constants in (SC, CC)
         for plan in plans
-        for statement, value in theory.as_printed(constants, plan)
+        for statement, value in printed.as_printed(constants, plan)
     }
     assert set(found) == {statement.name for statement in printed.STATEMENTS}
     assert all(map(math.isfinite, found.values()))
@@ -109,7 +126,7 @@ def test_bounds_along_a_run_equal_those_of_shorter_runs(constants, plan):
 def test_larger_batches_meet_the_differing_sample_sooner():
     plan = replace(HARMONIC, samples_per_worker=2000)
     one, many, full = (
-        proved.weak_stability(NC, replace(plan, batch_size=size)) for size in (1, 8, math.inf)
+        bound_on("stability/weak", NC, replace(plan, batch_size=size)) for size in (1, 8, math.inf)
     )
     assert one < many <= full == proved.weak_gap(NC, proved.argument_stability(NC, plan))
 
@@ -152,7 +169,7 @@ def test_memory_does_not_grow_with_the_run():
 @pytest.mark.parametrize("constants", [SC, CC])
 def test_advice_is_no_worse_than_a_grid(constants):
     plan = replace(FIXED, rounds=200, local_steps=4)
-    risk, best = theory.best_plan(constants, plan)
+    risk, best = advice.best_plan(constants, plan)
     assert risk == pytest.approx(proved.weak_population_risk(constants, best))
     assert best.rounds == plan.rounds and best.steps <= plan.steps
     grid = (

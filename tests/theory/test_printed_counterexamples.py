@@ -23,7 +23,9 @@ def test_lemma_6_decaying():
     for t in range(1, 1501):
         apart = 0.999 * apart + 1 / t
     claim = printed.lemma_6_decaying(constants, plan, k=0)
-    assert_refutes(apart - 1 / 1500, claim, (2.276, 1.670), proved.consensus(constants, plan))
+    assert_refutes(
+        apart - 1 / 1500, claim, (2.276, 1.670), proved.bounds(constants, plan)["consensus"].value
+    )
 
 
 def test_theorem_2_decaying():
@@ -75,6 +77,6 @@ def test_theorem_8_decaying():
     plan = replace(DECAY, rounds=1, samples_per_worker=10, lr=1e-6, alpha=1.0)
     claim, bound = (
         printed.theorem_8_decaying(constants, plan),
-        proved.weak_stability(constants, plan),
+        proved.bounds(constants, plan)["stability/weak"].value,
     )
     assert_refutes(2e5, claim, (2e5, 70610), bound)
