@@ -2,7 +2,7 @@
 
 `load` reads a `Source`, and `make_shards` turns that into the `Shards` of one process.
 
-    loading         picks the reader for the settings, and splits off test rows
+    loading         picks the reader for the settings, and splits files with `holding_out`
     read_files      finds files, and reads LIBSVM and npz; `read_csv` reads CSV, TSV and Parquet
     named           digits, w5a and MNIST, fetched by `downloads`
     from_files      a `Source` from what those read, with `labels` and `normalization`

@@ -13,6 +13,7 @@ import numpy as np
 from distsgda.config import Config
 from distsgda.data.checks import first_few, quote, require_features
 from distsgda.data.facts import DataFacts
+from distsgda.data.holding_out import require_validation_rows
 from distsgda.data.labels import Label, choose_positive, mismatch_error, ordered, too_many_error
 from distsgda.data.normalization import (
     ColumnSizes,
@@ -53,7 +54,12 @@ _MOST_SHARED_LABELS = 100
 
 
 def source_from_files(
-    config: Config, name: str, train: Files, test: Files, gather: Gather | None = None
+    config: Config,
+    name: str,
+    train: Files,
+    test: Files,
+    validation: Files,
+    gather: Gather | None = None,
 ) -> Source:
     """The source that these files make. `gather` is given if other processes hold files too."""
 
@@ -65,10 +71,14 @@ def source_from_files(
 
     known, unseen = per_file(_column_summary)
     columns = _shared_columns(known + unseen)
-    train, test = ({key: columns.arrange(f) for key, f in files.items()} for files in (train, test))
+    train, test, validation = (
+        {key: columns.arrange(f) for key, f in files.items()} for files in (train, test, validation)
+    )
     if gather:
         _check_shareable(config, [*train.values(), *test.values()])
     known, unseen = per_file(_summarise)
+    aside = _per_file(validation, _summarise, gather) if validation else []
+    require_validation_rows(config.data, sum(file["rows"] for file in aside))
     count = sum(file["rows"] for file in known)
     example = next(iter(train.values()))
 
@@ -80,7 +90,7 @@ def source_from_files(
     if config.data.form == "images":
         facts = replace(facts, image_shape=example.image_shape)
     else:
-        positive, negative, rate = _two_classes(config, name, known, unseen)
+        positive, negative, rate = _two_classes(config, name, known, unseen, aside)
         facts = replace(facts, positive_rate=rate, positive_label=1.0)
         facts = with_norms(facts, norms, scaling.norms(map_features(test)))
         preprocessing |= {"positive": positive, "negative": negative}
@@ -101,16 +111,16 @@ def source_from_files(
         _owners(config, train, [file["rows"] for file in known]),
         _clusters(train),
     )
-    testing = _test_rows(config, test, table, [file["rows"] for file in unseen])
     return Source(
         facts,
-        digest([], *(file["digest"] for file in known + unseen), len(known)),
+        digest([], *(file["digest"] for file in known + unseen + aside), len(known)),
         describe(name, count, facts) + _remarks(config, positive),
         training,
-        testing and replace(testing, clusters=_clusters(test)),
+        _test_rows(config, test, table, [file["rows"] for file in unseen]),
         preprocessing,
         private=COMMON not in train,
         slots=max(file["longest"] for file in known + unseen),
+        validation=_test_rows(config, validation, table, [file["rows"] for file in aside]),
     )
 
 
@@ -207,18 +217,23 @@ def _fitted(
 
 
 def _two_classes(
-    config: Config, name: str, known: list[dict[str, Any]], unseen: list[dict[str, Any]]
+    config: Config, name: str, *parts: list[dict[str, Any]]
 ) -> tuple[list[Label], list[Label], float]:
-    """The positive labels, the negative ones, and the positive rate of the training rows."""
+    """The positive labels, the negative ones, and the positive rate of the training rows.
+
+    `parts` are the summaries of the training, test and validation rows.
+    """
     data = config.data
-    train, test = ([pair for file in files for pair in file["labels"]] for files in (known, unseen))
-    values = ordered(value for value, _ in (train if data.test_path else train + test))
+    train, test, aside = ([pair for file in files for pair in file["labels"]] for files in parts)
+    values = ordered(value for value, _ in train + aside + ([] if data.test_path else test))
     positive = choose_positive(values, data.positive, name)
     if (tested := {value for value, _ in test}) - set(values):
         raise mismatch_error("The test rows", tested, values)
-    for part, counts in (("training", train), ("test", test)):
+    for part, counts in (("training", train), ("test", test), ("validation", aside)):
         if len({value in positive for value, _ in counts}) == 1:
             remedy = "Check data.test_path" if data.test_path else "Change data.test_fraction"
+            if aside and part != "test":
+                remedy = "Change data.validation_fraction"
             raise InputError(
                 f"The {part} rows of {name} have one class only. {remedy}, or add rows."
             )
@@ -253,19 +268,19 @@ def _owners(config: Config, train: Files, sizes: list[int]) -> GivenPartition | 
 def _test_rows(
     config: Config, test: Files, table: Callable[[FileContents], Table], sizes: list[int]
 ) -> TestRows | None:
-    """The test rows, in which workers weigh equally as in S, or the gap would be biased."""
+    """Test or validation rows. Workers weigh equally as in S, or the gap would be biased."""
     if not any(sizes):
         return None
-    rows = chain([table(file) for file in test.values()])
+    rows, clusters = chain([table(file) for file in test.values()]), _clusters(test)
     if COMMON not in test:
         own = np.array([sizes[worker] for worker in test])
-        return TestRows(rows, 1 / (np.count_nonzero(sizes) * np.repeat(own, own)), counts=own)
+        return TestRows(rows, 1 / (np.count_nonzero(sizes) * np.repeat(own, own)), own, clusters)
     sites = test[COMMON].sites
     if config.data.partition != "column" or sites is None:
-        return TestRows.evenly(rows)
+        return replace(TestRows.evenly(rows), clusters=clusters)
     owner = sites.codes[test[COMMON].rows]
     counts = np.bincount(owner)
-    return TestRows(rows, 1 / (np.count_nonzero(counts) * counts[owner]))
+    return TestRows(rows, 1 / (np.count_nonzero(counts) * counts[owner]), clusters=clusters)
 
 
 def _remarks(config: Config, positive: list[Label] | None) -> str:

@@ -12,10 +12,12 @@ from distsgda.config import Config
 from distsgda.data import python_objects
 from distsgda.data.checks import require_features, require_memory
 from distsgda.data.facts import DataFacts
+from distsgda.data.holding_out import held_out, require_validation_rows
 from distsgda.data.labels import canonical, check_same_labels, choose_positive
 from distsgda.data.normalization import NormMeter, Scaling, SquareNorms, with_norms
 from distsgda.data.rows import (
     NO_ROWS,
+    Indices,
     Matrix,
     Table,
     chain,
@@ -34,17 +36,28 @@ _BOOKKEEPING_BYTES = 48
 def source_from_python(config: Config, supplied: Supplied, share: float) -> Source:
     """The source that these objects make. This process holds a `share` of the workers."""
     reader = _ObjectReader(config, share)
-    train, count = _training_rows(config, supplied, reader)
+    train, count, validation = _training_rows(config, supplied, reader)
     statistics = _RowStatistics()
     train = replace(train, labels=statistics.read(train.table, "the data", config.dtype))
-    blank, test = train.table.take(NO_ROWS), None
-    if supplied.test_data is not None:
-        test = reader.table(supplied.test_data, "test_data")
-        labels = statistics.read(test, "test_data", config.dtype)
+    blank = train.table.take(NO_ROWS)
+
+    def checked(rows: TestRows, name: str) -> TestRows:
+        table, labels = rows.table, statistics.read(rows.table, name, config.dtype)
         if train.labels is not None and labels is not None:
-            check_same_labels(train.labels[:count], labels, "test_data")
-            test = python_objects.with_label_type(test, labels, train.labels.dtype)
-        _check_form(test, blank, "test_data")
+            check_same_labels(train.labels[:count], labels, name)
+            table = python_objects.with_label_type(table, labels, train.labels.dtype)
+        _check_form(table, blank, name)
+        return replace(rows, table=table)
+
+    test = None
+    if supplied.test_data is not None:
+        test = checked(TestRows.evenly(reader.table(supplied.test_data, "test_data")), "test_data")
+    if supplied.validation_data is not None:
+        validation = TestRows.evenly(reader.table(supplied.validation_data, "validation_data"))
+    if validation:
+        # Or the same rows would have one hash as test rows and as validation rows.
+        statistics.fingerprint += "validation"
+        validation = checked(validation, "validation_data")
 
     sparse = statistics.sparse_cells > 0 and stays_sparse(
         config.data.sparse, statistics.sparse_cells, statistics.sparse_entries
@@ -52,12 +65,12 @@ def source_from_python(config: Config, supplied: Supplied, share: float) -> Sour
     first = pytree.tree_leaves(blank)[0]
     if statistics.sparse_cells and not sparse:
         require_features(config, first.shape[-1], int(statistics.sparse_cells * share))
-    tables = [train.table] if test is None else [train.table, test]
+    tables = [train.table, test.table] if test else [train.table]
     scaling, norms = _scaling(config, tables, count, sparse)
     facts = DataFacts(image_shape=_image_shape(first) if config.data.form == "images" else None)
     if scaling:
         facts = replace(facts, features=scaling.width, sparse=bool(scaling.sparse))
-        own, *others = norms or statistics.norms
+        own, *others = norms or statistics.norms[: len(tables)]
         facts = with_norms(facts, own, SquareNorms.joined(others))
     if train.labels is not None:
         facts = _with_label_facts(facts, train.labels[:count], config)
@@ -79,9 +92,10 @@ def source_from_python(config: Config, supplied: Supplied, share: float) -> Sour
         digest([], statistics.fingerprint, count, partition),
         describe("supplied data", count, facts),
         replace(train, table=train.table.map(finish)),
-        None if test is None else TestRows.evenly(test.map(finish)),
+        test and replace(test, table=test.table.map(finish)),
         preprocessing if gives_floats else {},
         slots=statistics.slots,
+        validation=validation and replace(validation, table=validation.table.map(finish)),
     )
 
 
@@ -145,20 +159,21 @@ class _ObjectReader:
 
 def _training_rows(
     config: Config, supplied: Supplied, reader: _ObjectReader
-) -> tuple[TrainingRows, int]:
-    """The training rows, and how many they are without those that only an explicit S′ has."""
+) -> tuple[TrainingRows, int, TestRows | None]:
+    """The training rows, their number without an explicit S′'s, and rows split off to validate."""
     if supplied.shards is None:
         if config.data.partition == "column":
             raise InputError("data.partition=column needs a file. In Python, pass shards=[...].")
-        table = reader.table(supplied.data, "data")
-        return TrainingRows(table, np.arange(table.count)), table.count
+        (table,), (origin,), validation = _set_aside(config, [reader.table(supplied.data, "data")])
+        return TrainingRows(table, origin), table.count, validation
 
     tables = [reader.table(shard, f"shards[{i}]") for i, shard in enumerate(supplied.shards)]
     blank = tables[0].take(NO_ROWS)
     for worker, table in enumerate(tables):
         _check_form(table, blank, f"shards[{worker}]")
+    tables, origins, validation = _set_aside(config, tables)
     sizes = np.array([table.count for table in tables])
-    count, origins = int(sizes.sum()), [np.arange(size) for size in sizes]
+    count = int(sizes.sum())
     rows = dict(enumerate(np.split(np.arange(count), np.cumsum(sizes)[:-1])))
 
     changes: dict[int, tuple[int, int]] = {}
@@ -174,7 +189,29 @@ def _training_rows(
     # `shadow` has no say: S must be the same whether or not S′ is trained.
     hold_back = config.perturb != "none" and supplied.neighbours is None
     owners = GivenPartition(sizes, rows, hold_back, changes)
-    return TrainingRows(chain(tables), np.concatenate(origins), owners=owners), count
+    return TrainingRows(chain(tables), np.concatenate(origins), owners=owners), count, validation
+
+
+def _set_aside(
+    config: Config, tables: list[Table]
+) -> tuple[list[Table], list[Indices], TestRows | None]:
+    """The tables less `data.validation_fraction`, the rows that they keep, and the others."""
+    if not config.data.validation_fraction:
+        return tables, [np.arange(table.count) for table in tables], None
+    kept, aside = [], []
+    for part, table in enumerate(tables):
+        name = "the data" if len(tables) == 1 else f"shards[{part}]"
+        labels = _RowStatistics().read(table, name, config.dtype)
+        labels = np.zeros(table.count) if labels is None else labels
+        picked = held_out(
+            config.data, "validation", part, np.unique(labels, return_inverse=True)[1]
+        )
+        kept.append(np.flatnonzero(~picked))
+        aside.append(table.only(np.flatnonzero(picked)))
+    counts = np.array([table.count for table in aside])
+    require_validation_rows(config.data, counts.sum())
+    weights = 1 / (np.count_nonzero(counts) * np.repeat(counts, counts))
+    return [*map(Table.only, tables, kept)], kept, TestRows(chain(aside), weights)
 
 
 def _check_form(table: Table, blank: Any, name: str) -> None:

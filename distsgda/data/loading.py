@@ -1,25 +1,20 @@
-"""`load`: picks the reader that the settings ask for, and splits test rows off a lone file."""
+"""`load`: picks the reader that the settings ask for, and splits rows off the files."""
 
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-from numpy.typing import NDArray
-
-from distsgda import randomness
 from distsgda.config import Config
 from distsgda.config.schema import FROM_PYTHON, DataConfig
 from distsgda.data import read_files
 from distsgda.data.checks import quote
 from distsgda.data.from_files import Files, Gather, source_from_files
 from distsgda.data.from_python import source_from_python
+from distsgda.data.holding_out import held_out
 from distsgda.data.named import HIGH_DIGITS, read_named
-from distsgda.data.rows import Indices
 from distsgda.data.source import COMMON, FileContents, Source, Supplied
 from distsgda.data.synthetic import source_from_draw
 from distsgda.errors import InputError
-from distsgda.randomness import Stream
 
 _FILE_SETTINGS = ("path", "test_path", "label", "features", "drop", "group", "site")
 
@@ -45,8 +40,10 @@ def load(config: Config, supplied: Supplied, held: range, gather: Gather) -> Sou
     train, test = read_named(config.data)
     if train.white and config.data.positive is None:
         config = replace(config, data=replace(config.data, positive=HIGH_DIGITS))
-    parts = ({COMMON: train}, {COMMON: test}) if test else _split({COMMON: train}, config.data)
-    return source_from_files(config, config.data.name, *parts)
+    files = {COMMON: train}
+    files, tests = (files, {COMMON: test}) if test else _split(files, config.data, "test")
+    files, validation = _split(files, config.data, "validation")
+    return source_from_files(config, config.data.name, files, tests, validation)
 
 
 def count_workers(config: Config, supplied: Supplied) -> int | None:
@@ -75,49 +72,27 @@ def _load_files(config: Config, workers: int, held: range, gather: Gather) -> So
 
     train = read("path")
     if data.test_path is None:
-        train, test = _split(train, data)
+        train, test = _split(train, data, "test")
     else:
         test = read("test_path")
         pairs = [(file, test.get(part) or test[COMMON]) for part, file in train.items()]
         _check_groups_apart(pairs)
     name = f"{workers} files" if private else Path(train[COMMON].name).name
-    return source_from_files(config, name, train, test, gather if private else None)
+    train, validation = _split(train, data, "validation")
+    return source_from_files(config, name, train, test, validation, gather if private else None)
 
 
-def _split(whole: Files, data: DataConfig) -> tuple[Files, Files]:
-    parts = {key: _hold_out(contents, data, key - COMMON) for key, contents in whole.items()}
-    return {key: p[0] for key, p in parts.items()}, {key: p[1] for key, p in parts.items()}
-
-
-def _hold_out(
-    contents: FileContents, data: DataConfig, part: int
-) -> tuple[FileContents, FileContents]:
-    """Training and test rows with the same mix of labels and sites, and no group in both."""
-    labels, one_site = contents.labels.codes, np.zeros_like(contents.labels.codes)
-    sites = contents.sites.codes if contents.sites else one_site
-    groups = contents.groups.codes if contents.groups else contents.rows
-    # A group with several labels counts towards its rarest, which most needs to be in both parts.
-    by_rarity = np.argsort(np.bincount(labels)[labels], kind="stable")
-    rarest_rows = by_rarity[np.unique(groups[by_rarity], return_index=True)[1]]
-    strata = (labels * (sites.max() + 1) + sites)[rarest_rows]
-
-    rng = randomness.generator(data.split_seed, Stream.HOLDOUT, part)
-    order = rng.permutation(len(strata))
-    order = order[np.argsort(strata[order], kind="stable")]
-    # Evenly spaced picks along the sorted groups give each stratum its share, to within one.
-    due = np.floor(np.arange(len(order) + 1) * data.test_fraction + rng.random())
-    picked = np.empty(len(order), bool)
-    picked[order] = np.diff(due) > 0
-    owners = sites if data.partition == "column" else one_site
-    picked[groups[_left_too_few(owners, picked[groups])]] = False
-    test = picked[groups]
-    train_rows, test_rows = np.flatnonzero(~test), np.flatnonzero(test)
-    return replace(contents, subset=train_rows), replace(contents, subset=test_rows)
-
-
-def _left_too_few(owners: Indices, test: NDArray[np.bool_]) -> NDArray[np.bool_]:
-    """The rows of owners whom the split would leave without a sample and a replacement."""
-    return np.less(np.bincount(owners, weights=~test), 2)[owners]
+def _split(whole: Files, data: DataConfig, purpose: str) -> tuple[Files, Files]:
+    """The files' remaining training rows, and their `test` or `validation` rows."""
+    if purpose == "validation" and not data.validation_fraction:
+        return whole, {}
+    kept, aside = {}, {}
+    for key, file in whole.items():
+        rows = file.rows
+        sites, groups = (c.codes[rows] if c else None for c in (file.sites, file.groups))
+        picked = held_out(data, purpose, key - COMMON, file.labels.codes[rows], sites, groups)
+        kept[key], aside[key] = (replace(file, subset=rows[part]) for part in (~picked, picked))
+    return kept, aside
 
 
 def _check_groups_apart(pairs: Iterable[tuple[FileContents, FileContents]]) -> None:
@@ -149,6 +124,18 @@ def _check(data: DataConfig, supplied: Supplied) -> None:
         raise InputError("neighbours needs shards: give S as shards=[...] too.")
     elif supplied.data is None and supplied.test_data is not None:
         raise InputError("test_data needs data or shards beside it. For files, set data.test_path.")
+    elif supplied.data is None and supplied.validation_data is not None:
+        raise InputError(
+            "validation_data needs data or shards beside it. Otherwise, set "
+            "data.validation_fraction."
+        )
+    if data.validation_fraction and supplied.validation_data is not None:
+        raise InputError("Give validation_data or data.validation_fraction, not both.")
+    if data.validation_fraction and supplied.neighbours is not None:
+        raise InputError(
+            "With neighbours, shards are used whole. Give validation_data in place of "
+            "data.validation_fraction."
+        )
     if supplied.data is not None or supplied.shards is not None or supplied.draw:
         return
 

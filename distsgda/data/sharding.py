@@ -30,11 +30,13 @@ _SHARD_BYTES = 256
 def make_shards(source: Source, config: Config, held: range) -> Shards:
     """The shards of the workers in `held`, which are the same whoever else is in it."""
     workers = config.workers or len(held)
-    train, test = source.train, source.test
+    train, test, validation = source.train, source.test, source.validation
     if not isinstance(train, TrainingRows):
         draw = train
         train, assignment = synthetic.draw_shards(draw, config, workers, held)
         test = synthetic.draw_test(draw, config, workers, held)
+        if config.data.validation_fraction:
+            validation = synthetic.draw_test(draw, config, workers, held, validation=True)
     elif train.owners:
         longest = int(train.owners.sizes.max())
         _check_size(config, longest, held, shuffled=longest)
@@ -73,6 +75,7 @@ def make_shards(source: Source, config: Config, held: range) -> Shards:
         perturbed=perturbed,
         positives=_positives(source, train, assignment, present),
         training_rows=int(train.owners.sizes.sum()) if train.owners else train.table.count,
+        validation=_test_sample(validation, source, config, workers, held) if validation else None,
     )
 
 

@@ -73,12 +73,18 @@ class Shards:
     """The positive rows in each shard of S, where the labels are binary."""
     training_rows: int = 0
     """How many training rows all the workers' shards were drawn from."""
+    validation: Sample | None = None
+    """Rows like the test rows, from `validation_data` or `data.validation_fraction`."""
 
     def to(self, device: torch.device) -> "Shards":
         """The same shards, with their rows on a device."""
         table = self.table.to(device)
-        test = self.test and replace(self.test, table=self.test.table.to(device))
-        return replace(self, table=table, train=replace(self.train, table=table), test=test)
+        test, validation = (
+            sample and replace(sample, table=sample.table.to(device))
+            for sample in (self.test, self.validation)
+        )
+        train = replace(self.train, table=table)
+        return replace(self, table=table, train=train, test=test, validation=validation)
 
     @property
     def replaced(self) -> Indices:

@@ -51,7 +51,7 @@ class FileContents:
     white: float | None = None
     """The value of the brightest pixel."""
     subset: Indices | None = None
-    """The rows that a train/test split left in this part. None is all of them."""
+    """The rows that a split left in this part. None is all of them."""
 
     @property
     def rows(self) -> Indices:
@@ -86,7 +86,7 @@ class TrainingRows:
 
 @dataclass(frozen=True)
 class TestRows:
-    """The test rows, with the weight of each in the test figures."""
+    """The test or the validation rows, with the weight of each in their figures."""
 
     table: Table
     weights: NDArray[np.float64]
@@ -127,6 +127,7 @@ class Source:
     """Whether rows, and figures about single rows, must stay in the process that read them."""
     slots: int = 0
     """The longest sparse row anywhere. All processes pad to it, so that they round alike."""
+    validation: TestRows | None = None
 
     @property
     def notes(self) -> SourceNotes:

@@ -69,10 +69,13 @@ def draw_shards(
     return TrainingRows(table, origin), Assignment(rows, sizes, np.zeros_like(sizes), candidates)
 
 
-def draw_test(draw: Draw, config: Config, workers: int, held: range) -> TestRows:
-    """Test rows: the same number from every worker, shared by all data constructions."""
+def draw_test(
+    draw: Draw, config: Config, workers: int, held: range, validation: bool = False
+) -> TestRows:
+    """Test or validation rows: as many from every worker, shared by all data constructions."""
     each = math.ceil(_TEST_ROWS / workers)
-    table = table_of(_draw_all(draw, config, held, _Purpose.TEST, 1, each))
+    purpose = _Purpose.VALIDATION if validation else _Purpose.TEST
+    table = table_of(_draw_all(draw, config, held, purpose, 1, each))
     return TestRows(table, np.full(table.count, 1 / (each * workers)), np.full(len(held), each))
 
 
@@ -82,6 +85,7 @@ class _Purpose(IntEnum):
     SHARD = 0
     SPARES = 1
     TEST = 2
+    VALIDATION = 3
 
 
 def _draw_all(

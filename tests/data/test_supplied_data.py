@@ -138,7 +138,8 @@ TURNED = FRAME[["mass", "age", "size", "dose"]]
 def test_dataframes_are_matched_by_column_name():
     def given(later):
         first, second = (FRAME[:15], Y[:15]), (later[15:], Y[15:])
-        return Supplied(None, (later, Y), [first, second], [(later[:15], Y[:15]), second])
+        neighbours = [(later[:15], Y[:15]), second]
+        return Supplied(test_data=(later, Y), shards=[first, second], neighbours=neighbours)
 
     (plain, _), (source, shards) = (
         load_shards(settings(), given(later)) for later in (FRAME, TURNED)
