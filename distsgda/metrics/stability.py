@@ -1,4 +1,4 @@
-"""The stability gap, consensus and the distance from the start, measured in every round.
+"""Argument stability, the consensus error and the distance from the start, in every round.
 
 They are all norms over a model's columns, so their squares add up over the chunks.
 """
@@ -46,29 +46,29 @@ class StabilityMeter:
         self.start, self.layers = functional.start, functional.layers()
         self.names, self.scratch = round_metrics(functional, self.layout), Scratch(self.start)
         held = len(self.layout.held)
-        self.parts = [held, held, 1, len(self.layers)]
-        """The norms taken: each worker from the mean and from its twin, the mean from the start,
-        and each layer of the mean from its twin."""
+        self.norm_counts = [held, held, 1, len(self.layers)]
+        """Of each worker's consensus error ‖zᵢ − z̄‖ before mixing, of its stability ‖zᵢ − zᵢ′‖ after
+        mixing, of ‖z̄ − z⁰‖, and of each layer's stability ‖z̄ − z̄′‖."""
         self._measurer = functools.cache(self._make_measurer)
 
     def begin(self, rounds: int, replicates: int) -> None:
         """Start a block of rounds."""
         self.squares = self.start.new_zeros(
-            rounds, replicates, sum(self.parts), dtype=torch.float64
+            rounds, replicates, sum(self.norm_counts), dtype=torch.float64
         )
         self._done = 0
 
     def add(self, chunk: Chunk) -> None:
         """Take in a chunk that has just been mixed, unless a hook may still change it."""
         if not self.chunks.whole:
-            self._count(chunk)
+            self._measure_if_due(chunk)
 
     def update(self) -> None:
         """End a round, once its hooks have acted."""
         for chunk in self.chunks if self.chunks.whole else ():
             for buffer, models in zip(chunk.buffers()[1:], chunk.models, strict=True):
                 buffer.read(models)
-            self._count(chunk)
+            self._measure_if_due(chunk)
         self._done += 1
         self.lap("mixing")
 
@@ -78,19 +78,23 @@ class StabilityMeter:
         if not self.groups.on_main:
             return {}
         workers = self.layout.workers
-        spread, apart, moved, by_layer = self.squares.split(self.parts, -1)
-        sums = torch.stack([spread.sqrt().sum(-1), apart.sqrt().sum(-1)])
+        squares = self.squares.split(self.norm_counts, -1)
+        consensus_errors, worker_stability, from_start, layer_stability = squares
+        sums = torch.stack([consensus_errors.sqrt().sum(-1), worker_stability.sqrt().sum(-1)])
         consensus, by_worker = self.groups.total_on_first(sums).cpu().numpy() / workers
-        values = {"consensus": consensus, "distance_from_start": moved[..., 0].sqrt().cpu().numpy()}
+        values = {
+            "consensus": consensus,
+            "distance_from_start": from_start[..., 0].sqrt().cpu().numpy(),
+        }
         if self.layout.paired:
             summed = 1 if self.chunks.equal else workers
-            values |= distances(self.layers, by_layer.cpu().numpy() / summed**2)
+            values |= distances(self.layers, layer_stability.cpu().numpy() / summed**2)
             values["stability/worker"] = (
                 values["stability/argument"] if self.chunks.equal else by_worker
             )
         return {name: values[name] for name in self.names}
 
-    def _count(self, chunk: Chunk) -> None:
+    def _measure_if_due(self, chunk: Chunk) -> None:
         """Measure the chunk's copies if it has room for no more, or the block ends."""
         chunk.filled += 1
         if chunk.filled == chunk.depth or self._done + 1 == len(self.squares):
@@ -107,23 +111,27 @@ class StabilityMeter:
         Views are made here, once: in a small model's round they cost more than the arithmetic.
         """
         groups, layout, columns = self.groups, self.layout, chunk.columns
-        before, after = chunk.before[:filled], [side[:filled] for side in chunk.after]
+        unmixed, mixed = chunk.before[:filled], [side[:filled] for side in chunk.after]
         first, width = columns.start, min(columns.stop, len(self.start)) - columns.start
         compares = layout.paired and (layout.part == 0 or not self.chunks.equal)
         if width <= 0 or not (groups.on_main or compares):  # Columns beyond z are buffers or state.
             return lambda rounds: None
         if (shadow := groups.shadow) and not groups.on_main:
-            return lambda rounds: shadow.send(after[0])
+            return lambda rounds: shadow.send(mixed[0])
 
-        norms = before.new_zeros(*before.shape[:2], sum(self.parts))
-        spread, apart, moved, by_layer = norms.split(self.parts, -1)
-        mean = self.scratch("mean", *before.shape[:2], 1, before.shape[3])
-        twin = self.scratch("twin", *after[0].shape) if groups.shadow else after[-1]
-        gap = after[0] if self.chunks.equal else mean
+        norms = unmixed.new_zeros(*unmixed.shape[:2], sum(self.norm_counts))
+        by_kind = norms.split(self.norm_counts, -1)
+        consensus_errors, worker_stability, from_start, layer_stability = by_kind
+        mean = self.scratch("mean", *unmixed.shape[:2], 1, unmixed.shape[3])
+        twin = self.scratch("twin", *mixed[0].shape) if groups.shadow else mixed[-1]
+        mean_difference = mixed[0] if self.chunks.equal else mean
         start = self.start[columns]
-        before_z, after_z, mean_z = (tensor[..., :width] for tensor in (before, after[0], mean))
+        unmixed_z, mixed_z, mean_z = (tensor[..., :width] for tensor in (unmixed, mixed[0], mean))
         layers = [
-            (gap[..., max(span.start - first, 0) : span.stop - first], by_layer[..., i : i + 1])
+            (
+                mean_difference[..., max(span.start - first, 0) : span.stop - first],
+                layer_stability[..., i : i + 1],
+            )
             for i, span in enumerate(self.layers.values())
             if span.stop > first and span.start < first + width
         ]
@@ -135,23 +143,23 @@ class StabilityMeter:
             if groups.shadow:
                 groups.shadow.receive(twin)
             # Subtracting before averaging keeps the digits of a tiny distance between large models.
-            after[0].sub_(twin)
+            mixed[0].sub_(twin)
             if not self.chunks.equal:
-                vector_norm(after_z, dim=-1, out=apart)
-                groups.total_on_first(torch.sum(after[0], 2, keepdim=True, out=gap))
+                vector_norm(mixed_z, dim=-1, out=worker_stability)
+                groups.total_on_first(torch.sum(mixed[0], 2, keepdim=True, out=mean_difference))
             for layer, norm in layers:
                 vector_norm(layer, dim=-1, out=norm)
 
         def measure(rounds: slice) -> None:
             if self.chunks.equal:
-                mean.copy_(after[0])
+                mean.copy_(mixed[0])
             else:
-                average(before)
-            before.sub_(mean)
-            vector_norm(before_z, dim=-1, out=spread)
+                average(unmixed)
+            unmixed.sub_(mean)
+            vector_norm(unmixed_z, dim=-1, out=consensus_errors)
             if self.chunks.whole:  # Mixing keeps the mean, but a hook need not.
-                average(after[0])
-            vector_norm(mean_z.sub_(start), dim=-1, out=moved)
+                average(mixed[0])
+            vector_norm(mean_z.sub_(start), dim=-1, out=from_start)
             if compares:
                 compare()
             self.squares[rounds].addcmul_(norms, norms)
