@@ -1,4 +1,4 @@
-"""What the test rows and the training file contribute to each figure, for its interval.
+"""What held-out rows and the training file contribute to each figure, for its interval.
 
 Rows fall into groups by a key that no layout changes, and only sums over groups are exchanged.
 Every process of the S side makes the same calls, and the results are complete on rank 0.
@@ -27,7 +27,7 @@ _RISKS = {"strong_pd": "lower", "excess_primal": "minimum"}
 
 
 class ContributionMeter:
-    """Finds the `Contributions` of the figures that involve test rows."""
+    """Finds the `Contributions` of the figures that involve test or validation rows."""
 
     def __init__(
         self, meter: ObjectiveMeter, shards: Shards, names: list[str], fresh: bool, stacked: bool
@@ -39,9 +39,8 @@ class ContributionMeter:
         self.replicates, self.stacked = meter.config.replicates, stacked
         self.rows = RowValues(meter, stacked)
         self.shares_file = not fresh or self.replicates.datasets == 1
-        test, group = meter.samples["test"], self.groups.side
-        counts = self._total(np.eye(group.size)[group.place] * test.table.count)
-        places = {"test": int(counts[: group.place].sum()) + np.arange(test.table.count)}
+        self.held_out = sorted({"validation" if "/validation" in n else "test" for n in names})
+        places = {part: self._places(meter.samples[part].table.count) for part in self.held_out}
         places |= {"train": shards.origin} if self.shares_file else {}
         # Without the run's seed in these keys, all the settings of a study have the same groups.
         self.keys = {part: _keys(rows) for part, rows in places.items()}
@@ -61,11 +60,12 @@ class ContributionMeter:
             by_rows = {part: self._of_part(models, part, found) for part in self.row_groups}
         nothing = np.zeros((len(models), GROUPS))
         contributions = {}
-        for kind, test in by_rows["test"].items():
-            train = by_rows.get("train", {}).get(kind, nothing)
+        for part, kind in ((part, kind) for part in self.held_out for kind in by_rows[part]):
+            test, train = by_rows[part][kind], by_rows.get("train", {}).get(kind, nothing)
             prefix, _, risk = kind.rpartition("risk/")
-            tested = f"{kind}/population" if risk in _RISKS and risk != kind else f"{kind}/test"
-            for name, sign in ((tested, 1), (f"{prefix}gap/{risk}", -1 if kind == "auc" else 1)):
+            tested = f"{kind}/population" if risk in _RISKS and risk != kind else f"{kind}/{part}"
+            gap = {f"{prefix}gap/{risk}": -1 if kind == "auc" else 1} if part == "test" else {}
+            for name, sign in ({tested: 1} | gap).items():
                 if name not in self.names or name not in found.each:
                     continue
                 # The file acts on a test figure through the model alone. Where no twin shows by
@@ -74,6 +74,12 @@ class ContributionMeter:
                 twin = twins.get(name, nothing[:, 0])
                 contributions[name] = Contributions(sign * test, sign * direct, twin, self.share)
         return contributions
+
+    def _places(self, count: int) -> Indices:
+        """The places of this process's `count` rows among those of all processes."""
+        group = self.groups.side
+        counts = self._total(np.eye(group.size)[group.place] * count)
+        return int(counts[: group.place].sum()) + np.arange(count)
 
     def _twin_changes(self, sides: list[Tensor], measure: Measure) -> Figures:
         """Each figure's change along the way to the twin, extended to that of a whole new file.
@@ -115,7 +121,7 @@ class ContributionMeter:
             parts |= meter.whole_set.contributions(models, part, whole, row_groups)
         if meter.ranking:
             parts["auc"] = meter.ranking.contributions(models, sample, seeds, row_groups)
-        for prefix in self.risk_prefixes:
+        for prefix in self.risk_prefixes if part in RISK_OF else ():
             replies = found.replies.get(prefix + RISK_OF[part])
             if not self._total(np.array([float(replies is not None)]))[0]:
                 continue

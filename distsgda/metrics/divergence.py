@@ -55,7 +55,7 @@ class DivergenceCheck:
             far = self._speeds[-1].max() * round
             message = f"The model blew up, to a size of {far:.2g} in round {round}: {LOWER_LR}."
             return Divergence(round, int(broken.sum()), message)
-        for name in ("objective/train", "objective/test"):
+        for name in ("objective/train", "objective/test", "objective/validation"):
             if (broken := ~np.isfinite(figures.get(name, []))).any():
                 message = (
                     f"{name} is {figures[name][broken][0]} in round {round}, though the model is "

@@ -37,6 +37,7 @@ class EstimatedRisks:
                 self.pools,
             )
             for part, sample in meter.samples.items()
+            if part in RISK_OF
         }
         self.weak_search = WeakSearch(solver, shards, groups.layout.workers)
         has_test = shards.test is not None

@@ -100,7 +100,9 @@ class Evaluator:
                 evaluation.contributions |= {prefix + name: c for name, c in measured.items()}
         if len(averages.get(AVERAGE, ())) == 2:
             found.add(self._distances(*averages[AVERAGE]), AVERAGE)
-        evaluation.figures = found.each | (self.outputs.at(*last) if self.outputs else {})
+        evaluation.figures = found.each | (
+            self.outputs.at(*last) if self.outputs and last[1:] else {}
+        )
         evaluation.across = {name: Estimate(*value) for name, value in found.across.items()}
         return evaluation
 
@@ -141,8 +143,8 @@ class Evaluator:
         return [n for n in self.names + self.across if involves_test_rows(n) and n not in known]
 
     def _distances(self, models: Tensor, twins: Tensor) -> Measurements:
-        gap, layers = (models - twins).square().cpu().numpy(), self.functional.layers()
-        squares = np.stack([gap[:, span].sum(-1) for span in layers.values()], -1)
+        by_entry, layers = (models - twins).square().cpu().numpy(), self.functional.layers()
+        squares = np.stack([by_entry[:, span].sum(-1) for span in layers.values()], -1)
         found = distances(layers, squares)
         return Measurements({k: v for k, v in found.items() if k in AVERAGE_DISTANCES})
 

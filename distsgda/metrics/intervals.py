@@ -63,7 +63,7 @@ class Contributions:
     """
 
     test: Floats
-    """[replicates, GROUPS]: what each group of test rows adds, beyond rows that are average."""
+    """[replicates, GROUPS]: what each group of held-out rows adds, beyond average rows."""
     train: Floats
     """The same for the groups of the training file, with the model held fixed."""
     twin: Floats
@@ -163,7 +163,7 @@ def interval_on_new_data(
 
 def within_range(metric: str, mean: Any, low: Any, high: Any) -> tuple[Any, Any, Any]:
     """A mean and its interval, cut to the values that the metric can take."""
-    if re.fullmatch(f"{_PREFIXES}auc/(train|test)", metric):
+    if re.fullmatch(f"{_PREFIXES}auc/(train|test|validation)", metric):
         return mean, np.maximum(low, 0.0), np.minimum(high, 1.0)
     if re.fullmatch(f"{_PREFIXES}({_NONNEGATIVE})", metric):
         return mean, np.maximum(low, 0.0), high
@@ -171,8 +171,9 @@ def within_range(metric: str, mean: Any, low: Any, high: Any) -> tuple[Any, Any,
 
 
 def involves_test_rows(metric: str) -> bool:
-    """Whether a metric is a test figure, a population risk or a gap."""
-    return bool(re.fullmatch(f"{_PREFIXES}(gap/.+|[^/]+/test|risk/.+/population)", metric))
+    """Whether a metric is a test or validation figure, a population risk or a gap."""
+    kinds = "gap/.+|[^/]+/(test|validation)|risk/.+/population"
+    return bool(re.fullmatch(f"{_PREFIXES}({kinds})", metric))
 
 
 def stored_interval(summary: Mapping[str, Any], metric: str) -> tuple[float, float, float]:

@@ -1,4 +1,4 @@
-"""The objective, AUC and a problem's own metrics, at the worker average, on S and on test rows.
+"""The objective, AUC and a problem's own metrics at the worker average, on each part of the data.
 
 Every process of the S side evaluates its own rows, in step with the others, and the results
 are complete on rank 0.
@@ -34,13 +34,15 @@ Figures = dict[str, Floats]
 Piece = tuple[np.uint64, Indices]
 """Some rows of a sample's table, after the key of their noise."""
 
+PARTS = ("train", "test", "validation")
+"""Named as in `Shards`. A part's place here keys its noise."""
 ROWS_AT_ONCE = 512
 TOLERANCE = 1e-5
 """Relative. A metric may be computed in float32 whatever the run's dtype."""
 
 
 class ObjectiveMeter:
-    """Takes the objective, AUC and the problem's metrics on S and on the test rows."""
+    """Takes the objective, AUC and the problem's metrics on S, test and validation rows."""
 
     def __init__(
         self,
@@ -54,7 +56,7 @@ class ObjectiveMeter:
         """`stacked`: the problem is known to run under vmap."""
         self.config, self.functional, self.groups = config, functional, groups
         self._products = nullcontext if stacked else QuickLayers
-        self.samples = {"train": shards.train} | ({"test": shards.test} if shards.test else {})
+        self.samples = {part: sample for part in PARTS if (sample := getattr(shards, part))}
         self.whole_set, some = WholeSetMetrics(self, private), shards.rows[0, 0, :2]
         # A first call names the problem's metrics, and shows a fault in them before training.
         with functional.evaluating():
@@ -141,7 +143,7 @@ class ObjectiveMeter:
         shards = zip(self.groups.layout.held, self.samples[part].by_worker(dataset), strict=True)
         for worker, (rows, weights) in shards:
             pieces = np.array_split(np.arange(len(rows)), -(-len(rows) // ROWS_AT_ONCE) or 1)
-            coordinates = part == "test", replicate, worker, np.arange(len(pieces))
+            coordinates = PARTS.index(part), replicate, worker, np.arange(len(pieces))
             keys = randomness.keys(self.config.seed, Stream.EVALUATION, *coordinates)
             for key, piece in zip(keys, pieces, strict=True):
                 if len(piece):

@@ -38,7 +38,7 @@ class Measurements:
     replies: dict[str, Replies | None] = field(default_factory=dict)
     """The best responses behind the `empirical` and the `population` risks."""
     not_means: dict[str, list[str]] = field(default_factory=dict)
-    """For `train` and `test`, the metrics that were taken over the whole set."""
+    """For each part of the data, the metrics that were taken over the whole set."""
 
     def add(self, other: "Measurements", prefix: str = "") -> Self:
         """Take in the other's figures, under names that start with the prefix."""
@@ -176,6 +176,10 @@ class ExactRisks:
         self.across = weak_names("population" in moments, self.replicates, has_twins)
         own = moments if groups.layout.rank == 0 else {}
         self.objectives = {where: exact.objective(m, self.pools) for where, m in own.items()}
+        self.validation = None
+        if shards.validation:
+            validation = summed(shards.validation)
+            self.validation = exact.objective(validation, self.pools) if own else None
 
     def at(self, sides: list[Tensor]) -> Measurements:
         """From [replicates, columns] on S and, if there is a shadow, on S′."""
@@ -190,6 +194,8 @@ class ExactRisks:
                 figures.add(weak_stability(self.differences(points[0], points[1], pools)))
             for part, found in zip(RISK_OF, responses.values(), strict=False):
                 figures.each[f"objective/{part}"] = found.value.ravel()
+            if self.validation:
+                figures.each["objective/validation"] = self.validation(points[0]).value.ravel()
             if "population" in responses:
                 seen, unseen = (found.value.ravel() for found in responses.values())
                 figures.each["gap/objective"] = unseen - seen

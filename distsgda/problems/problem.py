@@ -32,8 +32,8 @@ class Problem:
         primal_loss: What x minimises in place of `loss`, as in the non-saturating GAN.
         project_x: A projection such as `Ball`, or a dict of them by tensor, to follow each step.
         project_y: The same for y.
-        metrics: `metrics(x, y, batch)`: scalars by name, logged as NAME/train and NAME/test. One
-            that is not a mean over the batch, such as F1, is taken over the whole set.
+        metrics: `metrics(x, y, batch)`: scalars by name, logged as NAME/train, NAME/test and
+            NAME/validation. One that is not a batch mean, such as F1, is taken over the whole set.
         scores: `scores(x, batch)`: each row's score and its 0/1 label, from which AUC is logged.
         pictures: `pictures(x, y)`: images [count, channels, height, width] from 0 to 1, by name.
         objective_limit: A run whose `objective/train` ends above this counts as diverged.

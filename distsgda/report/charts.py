@@ -55,14 +55,18 @@ METRICS = {
     "stability/dual": "twin distance of y",
     "stability/worker": "workers’ twin distance",
     "stability/weak": "weak stability",
+    "stability/loss": "largest loss difference",
+    "stability/prediction": "mean score difference",
     "distance_from_start": "distance from the start",
     "consensus": "consensus error",
     "bytes_sent": "bytes sent",
     "auc/train": "training AUC",
     "auc/test": "test AUC",
+    "auc/validation": "validation AUC",
     "gap/auc": "AUC gap",
     "objective/train": "training objective",
     "objective/test": "test objective",
+    "objective/validation": "validation objective",
     "gap/objective": "objective gap",
 }
 for kind, words in (("weak_pd", "weak"), ("strong_pd", "strong"), ("excess_primal", "excess")):

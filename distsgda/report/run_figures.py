@@ -39,13 +39,15 @@ Charts = dict[str, dict[str, str]]
 """For each panel's title, its metrics by their labels in the legend."""
 LAST, AVERAGE = "last iterate", "running average"
 COLOURS = dict(zip((LAST, AVERAGE, "each worker"), PALETTE, strict=False))
-COLOURS |= {"training": PALETTE[0], "test": PALETTE[1], "gap": INK}
+COLOURS |= {"training": PALETTE[0], "test": PALETTE[1], "validation": PALETTE[2], "gap": INK}
 STABILITY: Charts = {
     "twin distance": {
         LAST: "stability/argument",
         AVERAGE: "average/stability/argument",
         "each worker": "stability/worker",
     },
+    "largest loss difference": {LAST: "stability/loss"},
+    "mean score difference": {LAST: "stability/prediction"},
     "consensus error": {LAST: "consensus"},
     "distance from the start": {LAST: "distance_from_start"},
     "weak stability": {LAST: "stability/weak", AVERAGE: "average/stability/weak"},
@@ -168,7 +170,8 @@ def _learning(record: Record) -> Charts:
     charts: Charts = {}
     for name in (name for name in names if not name.startswith("average/")):
         title = "AUC" if name == "auc" else name
-        charts[title] = {"training": f"{name}/train", "test": f"{name}/test"}
+        charts[title] = {"training": f"{name}/train"}
+        charts[title] |= {part: f"{name}/{part}" for part in ("validation", "test")}
         charts[f"{title} gap"] = {"gap": f"gap/{name}"}
     return charts
 
