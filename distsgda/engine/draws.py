@@ -26,7 +26,7 @@ class Draw(NamedTuple):
     """One step's inputs for a stack."""
 
     rows: tuple[Tensor, ...]
-    """For each side held, rows of the table as [replicas, batch]."""
+    """For each side held, rows of the table as [replicas, batches per step × batch size]."""
     given: StepInputs
 
     def tensors(self) -> tuple[Tensor, ...]:
@@ -52,11 +52,14 @@ class Draws:
         self.sizes = shards.sizes.ravel()[shard]
         self.position = shards.position.ravel()[shard]
         self.replacement = shards.replacement.ravel()[shard]
-        self.batch = longest if config.batch_size == "full" else int(config.batch_size)
         full = config.batch_size == "full"
-        self.batch_sizes = self.sizes.ravel().tolist() if full else [self.batch] * len(shard)
+        self.width = step.batches * (longest if full else int(config.batch_size))
+        """The rows drawn for a replica in one step, whose batches lie end to end."""
+        counts = step.batches * self.sizes.ravel() if full else np.full(len(shard), self.width)
+        self.row_counts: list[int] = counts.tolist()
+        """How many of them each replica uses: fewer if the full batch is a shorter shard."""
         noise = step.functional.problem.noise
-        entries = self.batch * (1 + (math.prod(noise.shape) if noise else 0))
+        entries = self.width * (1 + (math.prod(noise.shape) if noise else 0))
         entries += step.functional.trained.size * step.rule.needs_noise
         self.steps_at_once = max(1, ENTRIES_AT_ONCE // (len(shard) * entries))
         if step.functional.device.type == "cuda":  # Each copy to the card waits for it.
@@ -95,7 +98,7 @@ class Draws:
     def _draw(self, first: int, stop: int, hits: Tensor | None) -> Draw:
         """With the steps along a first axis."""
         steps, functional = np.arange(first, stop), self.step.functional
-        samples = steps[:, None, None] * self.batch + np.arange(self.batch)
+        samples = steps[:, None, None] * self.width + np.arange(self.width)
         on_device = partial(torch.as_tensor, device=functional.device)
         given = StepInputs(
             on_device(self.step.rates(steps), dtype=functional.dtype),
@@ -108,7 +111,7 @@ class Draws:
     def _rows(self, samples: NDArray[np.int64], hits: Tensor | None) -> list[NDArray[np.int64]]:
         places = self._places(samples)
         replaced = np.flatnonzero(places == self.position)
-        replicas = replaced // self.batch % len(self.sizes)
+        replicas = replaced // self.width % len(self.sizes)
         if hits is not None:
             np.add.at(hits.numpy().ravel(), replicas, 1)
         own = self.rows.take(places + self.offsets)
@@ -118,8 +121,11 @@ class Draws:
 
     def _places(self, samples: NDArray[np.int64]) -> NDArray[np.int64]:
         if self.config.batch_size == "full":
-            shape = (len(samples), len(self.sizes), self.batch)
-            return np.broadcast_to(np.arange(self.batch), shape)
+            columns = np.arange(self.width)
+            # What a shorter shard leaves unused points at its padding, and so is never a hit.
+            is_used = columns < self.step.batches * self.sizes
+            places = np.where(is_used, columns % self.sizes, self.sizes)
+            return np.broadcast_to(places, (len(samples), *places.shape))
         return randomness.integers(randomness.fold(self.keys[Stream.SAMPLES], samples), self.sizes)
 
     def _noise(self, samples: NDArray[np.int64]) -> list[Tensor]:
@@ -127,7 +133,8 @@ class Draws:
         if functional.problem.noise is None:
             return []
         keys = randomness.fold(self.keys[Stream.NOISE], samples)
-        return [functional.problem.noise.draw(keys, functional.dtype)]
+        batches = np.split(keys, self.step.batches, axis=-1)
+        return [functional.problem.noise.draw(each, functional.dtype) for each in batches]
 
     def _rule_noise(self, steps: NDArray[np.int64]) -> list[Tensor]:
         functional = self.step.functional

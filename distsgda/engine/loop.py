@@ -53,7 +53,7 @@ class SerialEngine(Engine):
     ) -> None:
         side, index = replica
         for rows, given in steps:
-            batch = self.table.take(rows[side][index, : draws.batch_sizes[index]])
+            batch = self.table.take(rows[side][index, : draws.row_counts[index]])
             apply(self.leaves[replica], batch, given.of(index))
 
 

@@ -45,7 +45,7 @@ def take_probe(
         [problem.noise.draw(keys, functional.dtype).to(functional.device)] if problem.noise else []
     )
     steps = [
-        (shards.table.take(drawn[0][0, : draws.batch_sizes[0]]), given.of(0))
+        (shards.table.take(drawn[0][0, : draws.row_counts[0]]), given.of(0))
         for drawn, given in draws.between(0, STEPS)
     ]
 

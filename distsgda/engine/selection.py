@@ -118,7 +118,7 @@ class EngineSelector:
             raise Untraceable(DRAWS)
         if self.trial.keeps_state:
             raise Untraceable("it keeps values in Python from one call to the next")
-        if min(self.draws.batch_sizes) < self.draws.batch:
+        if min(self.draws.row_counts) < self.draws.width:
             raise Untraceable("its full batches differ in size")
         return trace_step(self.step, *self.trial.arguments())
 

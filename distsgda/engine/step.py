@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from distsgda._torch import pytree
 from distsgda.algorithms import Algorithm, Point, State, Step
 from distsgda.algorithms.hooks import HookState, RoundHook, overrides
 from distsgda.algorithms.schedule import Rates
@@ -24,7 +25,7 @@ class StepInputs(NamedTuple):
     rates: Tensor
     earlier_steps: Tensor
     noise: tuple[Tensor, ...]
-    """The problem's declared noise, if it has any."""
+    """The problem's declared noise for each of the step's batches, if it has any."""
     rule_noise: tuple[Tensor, ...]
 
     def tensors(self) -> tuple[Tensor, ...]:
@@ -53,18 +54,22 @@ class LocalStep:
         rates: Rates,
     ) -> None:
         self.functional, self.rule, self.hooks, self.rates = functional, rule, hooks, rates
+        self.batches = rule.batches_per_step
+        if not isinstance(self.batches, int) or self.batches < 1:
+            raise InputError("The algorithm's batches_per_step must be a whole number from 1.")
         self.slots = _slots(functional, rule, hooks)
         self.step_slots = {name: slot for name, slot in self.slots.items() if slot.in_steps}
         self.message_width = sum(slot.packing.width for slot in self.slots.values() if slot.sent)
 
-    def __call__(self, leaves: Sequence[Tensor], batch: Batch, given: StepInputs) -> list[Tensor]:
+    def __call__(self, leaves: Sequence[Tensor], rows: Batch, given: StepInputs) -> list[Tensor]:
+        """`rows` holds the step's batches, end to end."""
         functional, values = self.functional, self._parse(leaves)
         z = values[Z]
 
-        def field(at: Point) -> Point:
+        def field(at: Point, batch: int = 0) -> Point:
             # A copy, since a loss that changed its noise in place would change its twin's too.
-            noise = (part.clone() for part in given.noise)
-            return functional.field(at, values[BUFFERS], batch, *noise)
+            noise = (part.clone() for part in given.noise[batch : batch + 1])
+            return functional.field(at, values[BUFFERS], self.batch_of(rows, batch), *noise)
 
         def by_rule(step: Step) -> Point:
             return self._take(values, self.rule.step(z, _rule_state(values), step))
@@ -84,6 +89,18 @@ class LocalStep:
         with functional.running():
             values[Z] = take(Step(field, functional.project, lr, given.earlier_steps, noise))
         return self._leaves(values)
+
+    def batch_of(self, rows: Batch, index: int) -> Batch:
+        """One of the batches that lie end to end in a step's rows."""
+        if index not in range(self.batches):
+            raise InputError(
+                f"The algorithm asks for step.field(z, batch={index}), but its batches_per_step is "
+                f"{self.batches}, and batches count from 0: raise batches_per_step."
+            )
+        if self.batches == 1:
+            return rows
+        size = len(pytree.tree_leaves(rows)[0]) // self.batches
+        return pytree.tree_map(lambda column: column[index * size : (index + 1) * size], rows)
 
     def update(self, function: Callable[..., Any], leaves: Sequence[Tensor]) -> list[Tensor]:
         """A replica's tensors after `function(z, state)`, which returns a new z and rule state."""

@@ -40,12 +40,12 @@ class Trial:
 
     @cache_folder()  # Users' code may import torch's compiler, as activation checkpointing does.
     def __init__(self, config: Config, step: LocalStep, table: Rows, draws: Draws) -> None:
-        self.step, self.table, self.size = step, table, draws.batch_sizes[0]
+        self.step, self.table, self.size = step, table, draws.row_counts[0]
         self.seed = draws.loss_seeds(1)[0]
         (first,), self.draw = draws.between(0, 1), self.second_draw(draws)
         nearby = self._near_the_start()
-        _, batch, given = self._arguments(nearby, first)
-        require_use_of_arguments(step.functional, batch, *given.noise)
+        _, rows, given = self._arguments(nearby, first)
+        require_use_of_arguments(step.functional, step.batch_of(rows, 0), *given.noise[:1])
 
         self.is_random = False
         self._first = nearby, first

@@ -99,6 +99,7 @@ class CostModel:
         )
         full = config.batch_size == "full"
         self.batch_size = shards.rows.shape[-1] if full else int(config.batch_size)
+        self.batch_size *= step.batches
         # For one sample. A weight with more than two axes is a kernel, used all over the image.
         entries, shapes = sum(leaf.numel() for leaf in row), functional.trained.shapes.values()
         self.multiplies = sum(s.numel() * (entries if len(s) > 2 else 1) for s in shapes)
