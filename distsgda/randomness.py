@@ -12,6 +12,8 @@ from numpy.typing import ArrayLike, NDArray
 Keys = NDArray[np.uint64]
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_SHUFFLE_ROUNDS, _SHORTEST_SIDE = 8, 4
+"""With fewer rounds or a smaller square, the orders of a few rows are visibly uneven."""
 
 
 class Stream(IntEnum):
@@ -31,6 +33,7 @@ class Stream(IntEnum):
     PARTICIPATION = 12
     SEARCH = 13
     HOOKS = 14
+    EPOCHS = 20
 
 
 def keys(seed: int, stream: Stream, *coordinates: ArrayLike) -> Keys:
@@ -59,6 +62,27 @@ def integers(source: Keys, bound: ArrayLike) -> NDArray[np.int64]:
     """One integer in [0, bound) for each key."""
     scaled = (source >> np.uint64(12)).view(np.int64) * (np.asarray(bound) * 2.0**-52)
     return scaled.astype(np.int64)
+
+
+def shuffled(source: Keys, places: ArrayLike, size: ArrayLike) -> NDArray[np.int64]:
+    """The entries at `places` of each key's random order of range(size), without forming it.
+
+    A Feistel network permutes a square of at least `size` cells, and is applied again to whatever
+    lands beyond the size (Black and Rogaway, 2002).
+    """
+    arrays = np.broadcast_arrays(source, places, size)
+    source, found, sizes = (array.flatten() for array in arrays)
+    sides = np.maximum(np.ceil(np.sqrt(sizes)).astype(np.int64), _SHORTEST_SIDE)
+    waiting = np.arange(len(found))
+    while len(waiting):
+        own, side = source[waiting], sides[waiting]
+        left, right = np.divmod(found[waiting], side)
+        for round in range(_SHUFFLE_ROUNDS):
+            left += integers(fold(own, right * _SHUFFLE_ROUNDS + round), side)
+            left, right = right, left - side * (left >= side)
+        found[waiting] = left * side + right
+        waiting = waiting[found[waiting] >= sizes[waiting]]
+    return found.reshape(arrays[0].shape)
 
 
 def generator(seed: int, stream: Stream, *coordinates: int) -> np.random.Generator:

@@ -21,6 +21,8 @@ from distsgda.randomness import Stream
 ENTRIES_AT_ONCE = 2**15
 """Enough to hide NumPy's call overhead, and few enough to stay in the cache."""
 
+STREAMS = (Stream.SAMPLES, Stream.EPOCHS, Stream.NOISE, Stream.RULE_NOISE, Stream.LOSS)
+
 
 class Draw(NamedTuple):
     """One step's inputs for a stack."""
@@ -43,7 +45,7 @@ class Draws:
         replicate, worker = np.array(replicates)[:, None], np.array(layout.held)
         self.keys = {
             stream: randomness.keys(config.seed, stream, replicate, worker).reshape(-1, 1)
-            for stream in (Stream.SAMPLES, Stream.NOISE, Stream.RULE_NOISE, Stream.LOSS)
+            for stream in STREAMS
         }
         datasets, longest = shards.rows.shape[1:]
         shard = (worker - worker[0]) * datasets + replicate // config.replicates.seeds
@@ -126,6 +128,10 @@ class Draws:
             is_used = columns < self.step.batches * self.sizes
             places = np.where(is_used, columns % self.sizes, self.sizes)
             return np.broadcast_to(places, (len(samples), *places.shape))
+        if self.config.sampling == "epochs":
+            passes, places = np.divmod(samples, self.sizes)
+            orders = randomness.fold(self.keys[Stream.EPOCHS], passes)
+            return randomness.shuffled(orders, places, self.sizes)
         return randomness.integers(randomness.fold(self.keys[Stream.SAMPLES], samples), self.sizes)
 
     def _noise(self, samples: NDArray[np.int64]) -> list[Tensor]:

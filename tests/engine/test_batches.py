@@ -1,9 +1,12 @@
 """Which rows and which noise a step gets: several batches in a step, and epochs."""
 
+import numpy as np
 import pytest
 import torch
+from scipy.stats import chisquare
 
 import distsgda
+from distsgda import randomness
 
 SETTINGS = {"dtype": "float64", "progress": False, "checkpoints": False, "lr": 0.05, "rounds": 2}
 
@@ -53,3 +56,44 @@ def test_several_sparse_batches_and_full_batches_of_unequal_shards():
 def test_a_batch_that_was_not_declared_is_refused(declared):
     with pytest.raises(distsgda.InputError, match="batches_per_step"):
         distsgda.train("quadratic", algorithm=Repeated(2, declared), **SETTINGS)
+
+
+def uses_of_rows(sizes, **settings):
+    """How often each row was in a batch, as [workers, rows]. Each use adds 1 to its own weight."""
+    shards = torch.eye(sum(sizes)).split(sizes)
+    problem = distsgda.Problem(
+        {"w": torch.zeros(sum(sizes))}, {}, lambda x, y, b: -b.sum(0) @ x["w"]
+    )
+    settings = SETTINGS | {"lr": 1, "perturb": "none", "engine": "loop"} | settings
+    result = distsgda.train(problem, shards=list(shards), sampling="epochs", **settings)
+    return (len(sizes) * result.x["w"]).round().split(sizes)
+
+
+def test_each_pass_uses_each_row_once_in_shards_of_any_size():
+    for uses in uses_of_rows([5, 6, 30, 7], batch_size=3, local_steps=5, rounds=2):
+        assert uses.sum() == 30
+        assert uses.max() - uses.min() == (30 % len(uses) > 0)
+
+
+def test_workers_and_passes_have_their_own_orders():
+    first, other = uses_of_rows([40, 40], batch_size=20, local_steps=1, rounds=1)
+    later, _ = uses_of_rows([40, 40], batch_size=20, local_steps=1, rounds=3)
+    assert first.sum() == other.sum() == (later - 1).sum() == 20
+    assert not torch.equal(first, other)
+    assert not torch.equal(first, later - 1)
+
+
+@pytest.mark.parametrize("size", [2, 5, 16, 17, 50])
+def test_a_shuffle_puts_any_two_rows_first_equally_often(size):
+    keys = randomness.keys(0, randomness.Stream.EPOCHS, np.arange(50_000))[:, None]
+    assert (np.sort(randomness.shuffled(keys[:50], np.arange(size), size)) == range(size)).all()
+    first, second = randomness.shuffled(keys, [0, 1], size).T
+    counts = np.bincount(first * size + second, minlength=size**2).reshape(size, size)
+    assert chisquare(counts[~np.eye(size, dtype=bool)]).pvalue > 1e-3
+
+
+def test_a_shuffle_of_a_huge_shard_costs_only_the_rows_drawn():
+    key = randomness.keys(0, randomness.Stream.EPOCHS)
+    drawn = randomness.shuffled(key, np.arange(4000), 10**12)
+    assert len(set(drawn)) == 4000
+    assert chisquare(np.bincount(drawn // 10**11)).pvalue > 1e-3
