@@ -110,6 +110,16 @@ class ReplicatesConfig:
 
 
 @dataclass
+class EarlyStoppingConfig:
+    """The `early_stopping.*` settings: the arguments of `distsgda.EarlyStopping`."""
+
+    metric: str | None = None
+    patience: int = at_least(1, default=5)
+    mode: str | None = one_of(None, "min", "max")
+    min_delta: float = at_least(0, default=0.0)
+
+
+@dataclass
 class SolverConfig:
     """The `solver.*` settings, for the inner optimisation that estimates risks."""
 
@@ -152,6 +162,7 @@ class Config:
     risks: str = one_of("auto", "estimate", "off")
     solver: SolverConfig = field(default_factory=SolverConfig)
     eval_every: int | None = up_to(MOST_ROUNDS, default=None)
+    early_stopping: EarlyStoppingConfig = field(default_factory=EarlyStoppingConfig)
 
     shadow: str = one_of("auto", "group", "inline", "off")
     allreduce: str = one_of("auto", "native")

@@ -29,6 +29,8 @@ COVERED_SETTINGS = {
     *("allreduce", "shared_memory", "device", "engine", "threads", "memory_gb", "timeout", "out"),
     *("checkpoints", "checkpoint_every", "checkpoint_seconds"),
     *("compression.fraction", "compression.step"),  # Their `compression` is not covered.
+    # `early_stopping.metric`, which switches these on, is not covered.
+    *("early_stopping.patience", "early_stopping.mode", "early_stopping.min_delta"),
 }
 """Settings, or whole sections, that may have any value. All others must have their default."""
 COVERED_VALUES = {
