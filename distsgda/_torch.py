@@ -34,6 +34,7 @@ LAZY = {
 
 UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 UNSAFE_INDEX = torch.ops.aten._unsafe_index.Tensor
+UNFUSED_ATTENTION = torch.ops.aten._scaled_dot_product_attention_math.default
 WITHOUT_VALUES = {"tracing_mode": "fake", "_allow_non_fake_inputs": True}
 """Options of `make_fx` to trace on tensors that have only shapes."""
 FLAT_WEIGHTS = "_flat_weights"

@@ -4,18 +4,21 @@ A draw depends on (seed, stream, coordinates) alone. So any process can compute 
 draws, in any order, and a resumed run has no generator state to restore.
 """
 
-from enum import IntEnum
+from enum import IntEnum, unique
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 Keys = NDArray[np.uint64]
 
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+FACTORS = tuple(map(np.uint64, (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)))
+SHIFTS = tuple(map(np.uint64, (30, 27, 31)))
+"""SplitMix64's constants."""
 _SHUFFLE_ROUNDS, _SHORTEST_SIDE = 8, 4
 """With fewer rounds or a smaller square, the orders of a few rows are visibly uneven."""
 
 
+@unique
 class Stream(IntEnum):
     """What a draw is for. The values are part of every stored run: never change one."""
 
@@ -33,7 +36,8 @@ class Stream(IntEnum):
     PARTICIPATION = 12
     SEARCH = 13
     HOOKS = 14
-    EPOCHS = 20
+    EPOCHS = 15
+    TORCH = 16
 
 
 def keys(seed: int, stream: Stream, *coordinates: ArrayLike) -> Keys:
@@ -44,12 +48,12 @@ def keys(seed: int, stream: Stream, *coordinates: ArrayLike) -> Keys:
 def fold(parent: Keys, *coordinates: ArrayLike) -> Keys:
     """Derive keys from keys, by one SplitMix64 output for each coordinate."""
     for coordinate in coordinates:
-        parent = parent + (np.array(coordinate, np.uint64, ndmin=1) + np.uint64(1)) * _GOLDEN
-        parent ^= parent >> np.uint64(30)
-        parent *= np.uint64(0xBF58476D1CE4E5B9)
-        parent ^= parent >> np.uint64(27)
-        parent *= np.uint64(0x94D049BB133111EB)
-        parent ^= parent >> np.uint64(31)
+        parent = parent + (np.array(coordinate, np.uint64, ndmin=1) + np.uint64(1)) * FACTORS[0]
+        parent ^= parent >> SHIFTS[0]
+        parent *= FACTORS[1]
+        parent ^= parent >> SHIFTS[1]
+        parent *= FACTORS[2]
+        parent ^= parent >> SHIFTS[2]
     return parent
 
 

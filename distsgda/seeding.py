@@ -117,6 +117,11 @@ def seed_globals(seed: int) -> None:
     for_python.seed(seed)
 
 
+def torch_generator() -> torch.Generator:
+    """The generator that torch's random functions use on a CPU within `run_generators`."""
+    return (_this.own.generators if _this.own else GLOBAL)[0]
+
+
 @contextmanager
 def run_generators() -> Iterator[None]:
     """The context for users' code, in which it draws from what `seed_globals` has seeded."""
@@ -194,7 +199,7 @@ def following_torch(generators: Sequence[Generator]) -> Iterator[None]:
     try:
         yield
         if seeded != _comparable(get_states(generators)):
-            torch.rand(())
+            torch.rand((), generator=torch_generator())  # Named, so that no key replaces it.
     finally:
         set_states(generators, earlier)
 

@@ -21,7 +21,7 @@ from distsgda.randomness import Stream
 ENTRIES_AT_ONCE = 2**15
 """Enough to hide NumPy's call overhead, and few enough to stay in the cache."""
 
-STREAMS = (Stream.SAMPLES, Stream.EPOCHS, Stream.NOISE, Stream.RULE_NOISE, Stream.LOSS)
+STREAMS = Stream.SAMPLES, Stream.EPOCHS, Stream.NOISE, Stream.RULE_NOISE, Stream.LOSS, Stream.TORCH
 
 
 class Draw(NamedTuple):
@@ -107,6 +107,7 @@ class Draws:
             on_device(steps),
             tuple(map(on_device, self._noise(samples))),
             tuple(map(on_device, self._rule_noise(steps))),
+            tuple(map(on_device, self._step_keys(steps))),
         )
         return Draw(tuple(map(on_device, self._rows(samples, hits))), given)
 
@@ -150,10 +151,16 @@ class Draws:
         noise = Normal(functional.trained.size).draw(keys, functional.dtype)
         return [*functional.trained.views(noise).values()]
 
+    def _step_keys(self, steps: NDArray[np.int64]) -> list[NDArray[np.int64]]:
+        if not self.step.is_keyed:
+            return []
+        return [randomness.fold(self.keys[Stream.TORCH][:, 0], steps[:, None]).view(np.int64)]
+
 
 def _by_step(drawn: Draw) -> Iterator[Draw]:
     sides, noises = len(drawn.rows), len(drawn.given.noise)
+    keys = noises + len(drawn.given.rule_noise)
     for views in zip(*map(Tensor.unbind, drawn.tensors()), strict=True):
-        rates, earlier_steps, *noise = views[sides:]
-        given = StepInputs(rates, earlier_steps, tuple(noise[:noises]), tuple(noise[noises:]))
+        rates, earlier_steps, own = views[sides], views[sides + 1], views[sides + 2 :]
+        given = StepInputs(rates, earlier_steps, own[:noises], own[noises:keys], own[keys:])
         yield Draw(views[:sides], given)

@@ -26,6 +26,7 @@ Probe = dict[str, list[float]]
 """For each part of the run, the error that rounding may cause, and then the numbers."""
 
 STEPS, ROWS = 3, 64
+KEYED = "keyed draws"
 ROUNDING = {"float32": 2e-5, "float64": 1e-10}
 NETWORK_ROUNDING = {"float32": 2e-2, "float64": 1e-6}
 """For a network's steps: rounding can put a unit on the other side of a ReLU."""
@@ -85,15 +86,21 @@ def take_probe(
         "learning rates": _sketch([step.rates(np.arange(100) ** 2)], 1e-12),
         **{name: _sketch([value], rounding, rounding / 10) for name, value in values.items()},
         "projection": far,
+        KEYED: [0.0, float(step.is_keyed)],  # Other masks may move the first steps too little.
         f"first steps of x on {functional.device.type}": _sketch([*moved.x.values()], loose, floor),
         f"first steps of y on {functional.device.type}": _sketch([*moved.y.values()], loose, floor),
     }
 
 
+def has_keyed_draws(stored: Mapping[str, Any]) -> bool:
+    """Whether the run of a summary or a manifest drew torch's random numbers by key."""
+    return any((stored.get("probe") or {}).get(KEYED, ()))
+
+
 def changed_entry(stored: Mapping[str, Sequence[Any]], probe: Probe) -> str | None:
     """The first entry in which two probes differ by more than rounding.
 
-    Steps on different kinds of device are not compared, since dropout draws differently there.
+    Steps on different kinds of device are not compared, since torch's generators differ there.
     """
     for name in filter(probe.__contains__, stored):
         (error, *old), (_, *new) = np.array([stored[name], probe[name]], float)

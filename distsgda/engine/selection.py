@@ -5,7 +5,6 @@ engines round differently and the same command must give the same bits.
 """
 
 import operator
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -23,10 +22,10 @@ from distsgda.engine.kernel_cache import cache_folder
 from distsgda.engine.loop import Engine, LoopEngine
 from distsgda.engine.stack import Stack
 from distsgda.engine.step import LocalStep, assign
-from distsgda.engine.tracing import DRAWS, Untraceable, trace_step
+from distsgda.engine.tracing import Untraceable, trace_step, transforming
 from distsgda.engine.trial import Trial
 from distsgda.engine.vectorised import CudaGraphEngine, VectorisedEngine, vectorise
-from distsgda.errors import InputError, raise_if_out_of_memory
+from distsgda.errors import InputError
 
 LARGE_MODEL = 100_000
 """Entries of one replica above which a stack no longer stays in the cache."""
@@ -114,13 +113,11 @@ class EngineSelector:
         return CudaGraphEngine(engine, self.stacks, first_round, self.draws)
 
     def _trace(self) -> GraphModule:
-        if self.trial.is_random:
-            raise Untraceable(DRAWS)
-        if self.trial.keeps_state:
-            raise Untraceable("it keeps values in Python from one call to the next")
+        if self.trial.obstacle:
+            raise Untraceable(self.trial.obstacle)
         if min(self.draws.row_counts) < self.draws.width:
             raise Untraceable("its full batches differ in size")
-        return trace_step(self.step, *self.trial.arguments())
+        return self.trial.graph or trace_step(self.step, *self.trial.arguments())
 
     def _compiled(self, kernel: GraphModule) -> Engine:
         if not has_compiler():
@@ -146,16 +143,8 @@ class EngineSelector:
 
     def _everywhere(self, attempt: Callable[[], Any]) -> Any:
         """The attempt's result if it succeeds on all ranks."""
-        with self.world.sharing_errors(), warnings.catch_warnings(action="ignore"):
-            try:
-                result = attempt()
-            except Untraceable:
-                raise
-            except Exception as error:  # The plain step has run, so the fast path is at fault.
-                raise_if_out_of_memory(error)
-                cause = str(error).partition("\n")[0][:120]
-                raise Untraceable(f"torch could not transform it ({cause})") from error
-        return result
+        with self.world.sharing_errors(), transforming():
+            return attempt()
 
 
 def _because(obstacle: Untraceable, engine: Engine) -> Engine:

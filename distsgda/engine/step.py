@@ -1,6 +1,7 @@
 """One local step of one replica, as a pure function. Every engine runs this definition."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from distsgda.algorithms import Algorithm, Point, State, Step
 from distsgda.algorithms.hooks import HookState, RoundHook, overrides
 from distsgda.algorithms.schedule import Rates
 from distsgda.data.rows import Batch
+from distsgda.engine.keyed import KeyedDraws
 from distsgda.engine.stack import BUFFERS, MESSAGE, RULE_STATE, Slot, Z, first_message
 from distsgda.errors import InputError
 from distsgda.problems.functional import FunctionalProblem, Packing
@@ -27,17 +29,19 @@ class StepInputs(NamedTuple):
     noise: tuple[Tensor, ...]
     """The problem's declared noise for each of the step's batches, if it has any."""
     rule_noise: tuple[Tensor, ...]
+    keys: tuple[Tensor, ...] = ()
+    """The key of dropout and torch's random functions, if the step draws them by key."""
 
     def tensors(self) -> tuple[Tensor, ...]:
-        return self.rates, self.earlier_steps, *self.noise, *self.rule_noise
+        return self.rates, self.earlier_steps, *self.noise, *self.rule_noise, *self.keys
 
     def of(self, replica: int) -> "StepInputs":
         """One replica's share of what was drawn for a stack."""
-        noise, rule_noise = (tuple(part[replica] for part in parts) for parts in self[2:])
-        return StepInputs(self.rates, self.earlier_steps, noise, rule_noise)
+        own = (tuple(part[replica] for part in parts) for parts in self[2:])
+        return StepInputs(self.rates, self.earlier_steps, *own)
 
 
-REPLICA_AXES = StepInputs(None, None, 0, 0)  # type: ignore[arg-type]
+REPLICA_AXES = StepInputs(None, None, 0, 0, 0)  # type: ignore[arg-type]
 
 
 class LocalStep:
@@ -57,6 +61,8 @@ class LocalStep:
         self.batches = rule.batches_per_step
         if not isinstance(self.batches, int) or self.batches < 1:
             raise InputError("The algorithm's batches_per_step must be a whole number from 1.")
+        self.is_keyed = False
+        """Whether the step gets a key for its random numbers, which the `Trial` decides."""
         self.slots = _slots(functional, rule, hooks)
         self.step_slots = {name: slot for name, slot in self.slots.items() if slot.in_steps}
         self.message_width = sum(slot.packing.width for slot in self.slots.values() if slot.sent)
@@ -86,7 +92,8 @@ class LocalStep:
         lr_x, lr_y = given.rates.unbind()
         lr = Point(dict.fromkeys(z.x, lr_x), dict.fromkeys(z.y, lr_y))
         noise = functional.point(given.rule_noise) if given.rule_noise else None
-        with functional.running():
+        keyed = KeyedDraws(*given.keys).applied() if given.keys else nullcontext()
+        with functional.running(), keyed:
             values[Z] = take(Step(field, functional.project, lr, given.earlier_steps, noise))
         return self._leaves(values)
 

@@ -2,7 +2,8 @@
 
 import copy
 import logging
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from operator import attrgetter
@@ -14,7 +15,7 @@ from torch.fx import GraphModule, Node
 
 from distsgda import _torch
 from distsgda._torch import pytree
-from distsgda.errors import DistsgdaError
+from distsgda.errors import DistsgdaError, raise_if_out_of_memory
 
 aten = torch.ops.aten
 BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default)
@@ -34,6 +35,20 @@ class Untraceable(DistsgdaError, Exception):
     """The step cannot be replayed from a graph. The message completes "…, because"."""
 
     is_shared = True
+
+
+@contextmanager
+def transforming() -> Iterator[None]:
+    """Turns a failure into `Untraceable`: the plain step has run, so the fast path is at fault."""
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            yield
+        except Untraceable:
+            raise
+        except Exception as error:
+            raise_if_out_of_memory(error)
+            cause = str(error).partition("\n")[0][:120]
+            raise Untraceable(f"torch could not transform it ({cause})") from error
 
 
 def trace(function: Callable[..., Any], *arguments: Any, **options: Any) -> GraphModule:
@@ -78,13 +93,20 @@ def trace_step(step: Callable[..., Any], leaves: list[Tensor], *others: Any) -> 
 
 
 def tidied(graph: GraphModule) -> GraphModule:
-    # Batch norm updates its running statistics, though its schema does not say so.
     """The graph without its dead code, recompiled."""
+    # Batch norm updates its running statistics, though its schema does not say so.
     graph.graph.eliminate_dead_code(
         lambda node: node.is_impure() or (node.target in BATCH_NORMS and node.args[5] is True)
     )
     graph.recompile()
     return graph
+
+
+def is_random(operator: Any, args: Sequence[Any]) -> bool:
+    """Whether a call draws. Attention kernels are tagged as random even when their dropout is 0."""
+    return torch.Tag.nondeterministic_seeded in getattr(operator, "tags", ()) and (
+        "attention" not in str(operator) or any(isinstance(p, float) and p > 0 for p in args)
+    )
 
 
 def written_by(node: Node) -> list[Node]:
@@ -106,7 +128,7 @@ def base_of(node: Node) -> Node:
 
 def _check_replayable(node: Node) -> None:
     tags = getattr(node.target, "tags", ())
-    if torch.Tag.nondeterministic_seeded in tags and not _without_dropout(node):
+    if is_random(node.target, node.args):
         raise Untraceable(DRAWS)
     if torch.Tag.data_dependent_output in tags:
         raise Untraceable(READS_VALUES)
@@ -131,13 +153,6 @@ def _copy_views(step: GraphModule, homes: set[int]) -> None:
                 copy = graph.call_function(aten.clone.default, (value,))
             copy.meta["val"] = value.meta["val"]
             output.replace_input_with(value, copy)
-
-
-def _without_dropout(node: Node) -> bool:
-    """Attention kernels are tagged as random even when their dropout is 0."""
-    return "attention" in str(node.target) and not any(
-        isinstance(argument, float) and argument > 0 for argument in node.args
-    )
 
 
 def _has_unknown_shape(node: Node) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import GraphModule
 from torch.linalg import vector_norm
 
 from distsgda import seeding
@@ -17,6 +18,7 @@ from distsgda.engine.hook_runner import try_hooks
 from distsgda.engine.kernel_cache import cache_folder
 from distsgda.engine.stack import RULE_STATE, Z
 from distsgda.engine.step import LocalStep
+from distsgda.engine.tracing import DRAWS, Untraceable, trace_step, transforming
 from distsgda.errors import InputError
 from distsgda.problems.checks import require_use_of_arguments
 from distsgda.problems.fingerprint import PythonState
@@ -26,6 +28,8 @@ LEAST_RATES = (0.01, 0.007)
 """Large enough for the change to stand out from rounding, and different for x and y."""
 TOLERANCES = {torch.float32: 2e-2, torch.float64: 1e-6}
 """Of a tensor's change. In float32, rounding can put a unit on the other side of a ReLU."""
+KEEPS_STATE = "it keeps values in Python from one call to the next"
+BEGAN_WITHOUT_KEYS = f"{DRAWS}, and the run in this folder began with the loop's draws"
 REPEATS_WITH_STATE = 16
 """Enough to meet a penalty that is applied only every so many calls."""
 
@@ -39,7 +43,10 @@ class Trial:
     """
 
     @cache_folder()  # Users' code may import torch's compiler, as activation checkpointing does.
-    def __init__(self, config: Config, step: LocalStep, table: Rows, draws: Draws) -> None:
+    def __init__(
+        self, config: Config, step: LocalStep, table: Rows, draws: Draws, allows_keys: bool = True
+    ) -> None:
+        """`allows_keys` is false for a stored run that drew from the seeded generators."""
         self.step, self.table, self.size = step, table, draws.row_counts[0]
         self.seed = draws.loss_seeds(1)[0]
         (first,), self.draw = draws.between(0, 1), self.second_draw(draws)
@@ -58,6 +65,12 @@ class Trial:
         self.keeps_state = step.functional.python_state(step.rule, step.hooks).may_differ_from(
             state
         )
+        self.obstacle = KEEPS_STATE if self.keeps_state else None
+        """Why the step needs the loop, if that is known already."""
+        self.graph: GraphModule | None = None
+        """The step's trace, if the trial has needed it."""
+        if self.is_random and not self.keeps_state:
+            self.obstacle = self._try_keys(draws) if allows_keys else BEGAN_WITHOUT_KEYS
         self.may_change = self.keeps_state or (self.is_random and seeding.is_exposed())
         """Whether the same step could give another result later in the run."""
         for _ in range(REPEATS_WITH_STATE if self.may_change else 1):
@@ -113,6 +126,28 @@ class Trial:
                 if not error <= tolerance * (change + floor) + rounding * value:
                     return False
         return True
+
+    def _try_keys(self, draws: Draws) -> str | None:
+        """Let the step draw by key, in every engine, or return why it cannot be traced then.
+
+        Such a step runs in the loop in every layout, where seeded generators are quicker.
+        """
+        plain = self._first, self.draw, self.before, self.expected
+        self.step.is_keyed, self.is_random = True, False
+        (first,), self.draw = draws.between(0, 1), self.second_draw(draws)
+        self._first = self._first[0], first
+        try:
+            with transforming():
+                self.repeat_first_step()
+                self.expected = self._take(self.before, self.draw)
+                if self.is_random:
+                    raise Untraceable(f"{DRAWS} with NumPy or Python")
+                self.graph = trace_step(self.step, *self.arguments())
+        except Untraceable as obstacle:
+            self.step.is_keyed, self.is_random = False, True
+            self._first, self.draw, self.before, self.expected = plain
+            return str(obstacle)
+        return None
 
     def _repeats(self) -> bool:
         return all(map(_identical, self._take(*self._first), self.before))
