@@ -4,16 +4,21 @@ A draw depends on (seed, stream, coordinates) alone. So any process can compute 
 draws, in any order, and a resumed run has no generator state to restore.
 """
 
-from enum import IntEnum
+from enum import IntEnum, unique
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 Keys = NDArray[np.uint64]
 
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+FACTORS = tuple(map(np.uint64, (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)))
+SHIFTS = tuple(map(np.uint64, (30, 27, 31)))
+"""SplitMix64's constants."""
+_SHUFFLE_ROUNDS, _SHORTEST_SIDE = 8, 4
+"""With fewer rounds or a smaller square, the orders of a few rows are visibly uneven."""
 
 
+@unique
 class Stream(IntEnum):
     """What a draw is for. The values are part of every stored run: never change one."""
 
@@ -31,6 +36,8 @@ class Stream(IntEnum):
     PARTICIPATION = 12
     SEARCH = 13
     HOOKS = 14
+    EPOCHS = 15
+    TORCH = 16
 
 
 def keys(seed: int, stream: Stream, *coordinates: ArrayLike) -> Keys:
@@ -41,12 +48,12 @@ def keys(seed: int, stream: Stream, *coordinates: ArrayLike) -> Keys:
 def fold(parent: Keys, *coordinates: ArrayLike) -> Keys:
     """Derive keys from keys, by one SplitMix64 output for each coordinate."""
     for coordinate in coordinates:
-        parent = parent + (np.array(coordinate, np.uint64, ndmin=1) + np.uint64(1)) * _GOLDEN
-        parent ^= parent >> np.uint64(30)
-        parent *= np.uint64(0xBF58476D1CE4E5B9)
-        parent ^= parent >> np.uint64(27)
-        parent *= np.uint64(0x94D049BB133111EB)
-        parent ^= parent >> np.uint64(31)
+        parent = parent + (np.array(coordinate, np.uint64, ndmin=1) + np.uint64(1)) * FACTORS[0]
+        parent ^= parent >> SHIFTS[0]
+        parent *= FACTORS[1]
+        parent ^= parent >> SHIFTS[1]
+        parent *= FACTORS[2]
+        parent ^= parent >> SHIFTS[2]
     return parent
 
 
@@ -59,6 +66,27 @@ def integers(source: Keys, bound: ArrayLike) -> NDArray[np.int64]:
     """One integer in [0, bound) for each key."""
     scaled = (source >> np.uint64(12)).view(np.int64) * (np.asarray(bound) * 2.0**-52)
     return scaled.astype(np.int64)
+
+
+def shuffled(source: Keys, places: ArrayLike, size: ArrayLike) -> NDArray[np.int64]:
+    """The entries at `places` of each key's random order of range(size), without forming it.
+
+    A Feistel network permutes a square of at least `size` cells, and is applied again to whatever
+    lands beyond the size (Black and Rogaway, 2002).
+    """
+    arrays = np.broadcast_arrays(source, places, size)
+    source, found, sizes = (array.flatten() for array in arrays)
+    sides = np.maximum(np.ceil(np.sqrt(sizes)).astype(np.int64), _SHORTEST_SIDE)
+    waiting = np.arange(len(found))
+    while len(waiting):
+        own, side = source[waiting], sides[waiting]
+        left, right = np.divmod(found[waiting], side)
+        for round in range(_SHUFFLE_ROUNDS):
+            left += integers(fold(own, right * _SHUFFLE_ROUNDS + round), side)
+            left, right = right, left - side * (left >= side)
+        found[waiting] = left * side + right
+        waiting = waiting[found[waiting] >= sizes[waiting]]
+    return found.reshape(arrays[0].shape)
 
 
 def generator(seed: int, stream: Stream, *coordinates: int) -> np.random.Generator:

@@ -21,12 +21,14 @@ from distsgda.randomness import Stream
 ENTRIES_AT_ONCE = 2**15
 """Enough to hide NumPy's call overhead, and few enough to stay in the cache."""
 
+STREAMS = Stream.SAMPLES, Stream.EPOCHS, Stream.NOISE, Stream.RULE_NOISE, Stream.LOSS, Stream.TORCH
+
 
 class Draw(NamedTuple):
     """One step's inputs for a stack."""
 
     rows: tuple[Tensor, ...]
-    """For each side held, rows of the table as [replicas, batch]."""
+    """For each side held, rows of the table as [replicas, batches per step × batch size]."""
     given: StepInputs
 
     def tensors(self) -> tuple[Tensor, ...]:
@@ -43,7 +45,7 @@ class Draws:
         replicate, worker = np.array(replicates)[:, None], np.array(layout.held)
         self.keys = {
             stream: randomness.keys(config.seed, stream, replicate, worker).reshape(-1, 1)
-            for stream in (Stream.SAMPLES, Stream.NOISE, Stream.RULE_NOISE, Stream.LOSS)
+            for stream in STREAMS
         }
         datasets, longest = shards.rows.shape[1:]
         shard = (worker - worker[0]) * datasets + replicate // config.replicates.seeds
@@ -52,11 +54,14 @@ class Draws:
         self.sizes = shards.sizes.ravel()[shard]
         self.position = shards.position.ravel()[shard]
         self.replacement = shards.replacement.ravel()[shard]
-        self.batch = longest if config.batch_size == "full" else int(config.batch_size)
         full = config.batch_size == "full"
-        self.batch_sizes = self.sizes.ravel().tolist() if full else [self.batch] * len(shard)
+        self.width = step.batches * (longest if full else int(config.batch_size))
+        """The rows drawn for a replica in one step, whose batches lie end to end."""
+        counts = step.batches * self.sizes.ravel() if full else np.full(len(shard), self.width)
+        self.row_counts: list[int] = counts.tolist()
+        """How many of them each replica uses: fewer if the full batch is a shorter shard."""
         noise = step.functional.problem.noise
-        entries = self.batch * (1 + (math.prod(noise.shape) if noise else 0))
+        entries = self.width * (1 + (math.prod(noise.shape) if noise else 0))
         entries += step.functional.trained.size * step.rule.needs_noise
         self.steps_at_once = max(1, ENTRIES_AT_ONCE // (len(shard) * entries))
         if step.functional.device.type == "cuda":  # Each copy to the card waits for it.
@@ -95,20 +100,21 @@ class Draws:
     def _draw(self, first: int, stop: int, hits: Tensor | None) -> Draw:
         """With the steps along a first axis."""
         steps, functional = np.arange(first, stop), self.step.functional
-        samples = steps[:, None, None] * self.batch + np.arange(self.batch)
+        samples = steps[:, None, None] * self.width + np.arange(self.width)
         on_device = partial(torch.as_tensor, device=functional.device)
         given = StepInputs(
             on_device(self.step.rates(steps), dtype=functional.dtype),
             on_device(steps),
             tuple(map(on_device, self._noise(samples))),
             tuple(map(on_device, self._rule_noise(steps))),
+            tuple(map(on_device, self._step_keys(steps))),
         )
         return Draw(tuple(map(on_device, self._rows(samples, hits))), given)
 
     def _rows(self, samples: NDArray[np.int64], hits: Tensor | None) -> list[NDArray[np.int64]]:
         places = self._places(samples)
         replaced = np.flatnonzero(places == self.position)
-        replicas = replaced // self.batch % len(self.sizes)
+        replicas = replaced // self.width % len(self.sizes)
         if hits is not None:
             np.add.at(hits.numpy().ravel(), replicas, 1)
         own = self.rows.take(places + self.offsets)
@@ -118,8 +124,15 @@ class Draws:
 
     def _places(self, samples: NDArray[np.int64]) -> NDArray[np.int64]:
         if self.config.batch_size == "full":
-            shape = (len(samples), len(self.sizes), self.batch)
-            return np.broadcast_to(np.arange(self.batch), shape)
+            columns = np.arange(self.width)
+            # What a shorter shard leaves unused points at its padding, and so is never a hit.
+            is_used = columns < self.step.batches * self.sizes
+            places = np.where(is_used, columns % self.sizes, self.sizes)
+            return np.broadcast_to(places, (len(samples), *places.shape))
+        if self.config.sampling == "epochs":
+            passes, places = np.divmod(samples, self.sizes)
+            orders = randomness.fold(self.keys[Stream.EPOCHS], passes)
+            return randomness.shuffled(orders, places, self.sizes)
         return randomness.integers(randomness.fold(self.keys[Stream.SAMPLES], samples), self.sizes)
 
     def _noise(self, samples: NDArray[np.int64]) -> list[Tensor]:
@@ -127,7 +140,8 @@ class Draws:
         if functional.problem.noise is None:
             return []
         keys = randomness.fold(self.keys[Stream.NOISE], samples)
-        return [functional.problem.noise.draw(keys, functional.dtype)]
+        batches = np.split(keys, self.step.batches, axis=-1)
+        return [functional.problem.noise.draw(each, functional.dtype) for each in batches]
 
     def _rule_noise(self, steps: NDArray[np.int64]) -> list[Tensor]:
         functional = self.step.functional
@@ -137,10 +151,16 @@ class Draws:
         noise = Normal(functional.trained.size).draw(keys, functional.dtype)
         return [*functional.trained.views(noise).values()]
 
+    def _step_keys(self, steps: NDArray[np.int64]) -> list[NDArray[np.int64]]:
+        if not self.step.is_keyed:
+            return []
+        return [randomness.fold(self.keys[Stream.TORCH][:, 0], steps[:, None]).view(np.int64)]
+
 
 def _by_step(drawn: Draw) -> Iterator[Draw]:
     sides, noises = len(drawn.rows), len(drawn.given.noise)
+    keys = noises + len(drawn.given.rule_noise)
     for views in zip(*map(Tensor.unbind, drawn.tensors()), strict=True):
-        rates, earlier_steps, *noise = views[sides:]
-        given = StepInputs(rates, earlier_steps, tuple(noise[:noises]), tuple(noise[noises:]))
+        rates, earlier_steps, own = views[sides], views[sides + 1], views[sides + 2 :]
+        given = StepInputs(rates, earlier_steps, own[:noises], own[noises:keys], own[keys:])
         yield Draw(views[:sides], given)
