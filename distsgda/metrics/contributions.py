@@ -60,7 +60,7 @@ class ContributionMeter:
             by_rows = {part: self._of_part(models, part, found) for part in self.row_groups}
         nothing = np.zeros((len(models), GROUPS))
         contributions = {}
-        for part, kind in ((part, kind) for part in self.held_out for kind in by_rows[part]):
+        for part, kind in [(held, each) for held in self.held_out for each in by_rows[held]]:
             test, train = by_rows[part][kind], by_rows.get("train", {}).get(kind, nothing)
             prefix, _, risk = kind.rpartition("risk/")
             tested = f"{kind}/population" if risk in _RISKS and risk != kind else f"{kind}/{part}"

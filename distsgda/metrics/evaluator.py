@@ -100,9 +100,9 @@ class Evaluator:
                 evaluation.contributions |= {prefix + name: c for name, c in measured.items()}
         if len(averages.get(AVERAGE, ())) == 2:
             found.add(self._distances(*averages[AVERAGE]), AVERAGE)
-        evaluation.figures = found.each | (
-            self.outputs.at(*last) if self.outputs and last[1:] else {}
-        )
+        if self.outputs and len(last) == 2:
+            found.each |= self.outputs.at(*last)
+        evaluation.figures = found.each
         evaluation.across = {name: Estimate(*value) for name, value in found.across.items()}
         return evaluation
 

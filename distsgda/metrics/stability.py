@@ -47,8 +47,8 @@ class StabilityMeter:
         self.names, self.scratch = round_metrics(functional, self.layout), Scratch(self.start)
         held = len(self.layout.held)
         self.norm_counts = [held, held, 1, len(self.layers)]
-        """Of each worker's consensus error ‖zᵢ − z̄‖ before mixing, of its stability ‖zᵢ − zᵢ′‖ after
-        mixing, of ‖z̄ − z⁰‖, and of each layer's stability ‖z̄ − z̄′‖."""
+        """Of each worker's consensus error ‖zᵢ − z̄‖ before mixing, of its stability ‖zᵢ − zᵢ′‖
+        after mixing, of ‖z̄ − z⁰‖, and of each layer's stability ‖z̄ − z̄′‖."""
         self._measurer = functools.cache(self._make_measurer)
 
     def begin(self, rounds: int, replicates: int) -> None:
