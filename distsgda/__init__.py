@@ -11,11 +11,13 @@ if TYPE_CHECKING:
     from distsgda.problems.auc import auc
     from distsgda.problems.problem import Normal, Problem, Uniform
     from distsgda.problems.projections import Ball, Box, Simplex
+    from distsgda.runs.models import Model
     from distsgda.runs.result import Result, load
     from distsgda.studies.api import study
     from distsgda.studies.outcome import Study, load_study
     from distsgda.theory.constants import Constants
     from distsgda.training.api import train
+    from distsgda.training.callbacks import EarlyStopping, EvaluatedRound
 
 # These load on first use, so that `distsgda --help` does not wait for torch.
 _HOMES = {
@@ -24,11 +26,13 @@ _HOMES = {
     "problems.auc": ["auc"],
     "problems.problem": ["Normal", "Problem", "Uniform"],
     "problems.projections": ["Ball", "Box", "Simplex"],
+    "runs.models": ["Model"],
     "runs.result": ["Result", "load"],
     "studies.api": ["study"],
     "studies.outcome": ["Study", "load_study"],
     "theory.constants": ["Constants"],
     "training.api": ["train"],
+    "training.callbacks": ["EarlyStopping", "EvaluatedRound"],
 }
 
 __all__ = [
@@ -38,9 +42,12 @@ __all__ = [
     "Constants",
     "DistsgdaError",
     "DivergedError",
+    "EarlyStopping",
+    "EvaluatedRound",
     "HookState",
     "InputError",
     "Interrupted",
+    "Model",
     "Normal",
     "Point",
     "Problem",

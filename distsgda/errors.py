@@ -2,6 +2,7 @@
 
 import errno
 import re
+from decimal import Decimal
 
 _ALLOCATORS = re.compile(
     "can't allocate memory|cannot allocate memory|not enough memory|out of memory|bad_alloc"
@@ -96,6 +97,11 @@ def raise_if_out_of_memory(error: BaseException) -> None:
             raise cause
         seen.add(id(cause))
         cause = cause.__cause__ or cause.__context__
+
+
+def gigabytes(size: float) -> str:
+    """A number of bytes as a message gives it: `0.125 GB`, `12.5 GB` or `1,250 GB`."""
+    return f"{Decimal(f'{size / 1e9:.3g}'):,f} GB"
 
 
 def redact(message: str) -> str:

@@ -44,6 +44,8 @@ class StabilityMeter:
         """`lap(activity)` is told when mixing or measuring ends."""
         self.groups, self.layout, self.chunks, self.lap = groups, groups.layout, chunks, lap
         self.start, self.layers = functional.start, functional.layers()
+        self.origin = functional.start
+        """What `distance_from_start` is from. `start_from` makes it [replicates, 1, columns]."""
         self.names, self.scratch = round_metrics(functional, self.layout), Scratch(self.start)
         held = len(self.layout.held)
         self.parts = [held, held, 1, len(self.layers)]
@@ -120,7 +122,7 @@ class StabilityMeter:
         mean = self.scratch("mean", *before.shape[:2], 1, before.shape[3])
         twin = self.scratch("twin", *after[0].shape) if groups.shadow else after[-1]
         gap = after[0] if self.chunks.equal else mean
-        start = self.start[columns]
+        start = self.origin[..., columns]
         before_z, after_z, mean_z = (tensor[..., :width] for tensor in (before, after[0], mean))
         layers = [
             (gap[..., max(span.start - first, 0) : span.stop - first], by_layer[..., i : i + 1])

@@ -8,7 +8,7 @@ import hashlib
 import json
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -54,12 +54,23 @@ class Checkpoint:
     manifest: dict[str, Any]
 
     def read_into(self, wanted: Region, tensors: Mapping[str, Tensor]) -> None:
-        """Fill a region's tensors, whatever regions the checkpoint was written in."""
+        """Fill a region's tensors, whatever regions the checkpoint was written in.
+
+        A tensor that is narrower than the stored one gets its first columns.
+        """
         regions = (Region(**fields) for fields in self.manifest["regions"])
         for stored in filter(wanted.overlaps, regions):
             with safe_open(self.path / stored.file, "pt") as file:
                 for name, tensor in tensors.items():
-                    tensor[stored.within(wanted)] = file.get_slice(name)[wanted.within(stored)]
+                    part = *wanted.within(stored), *map(slice, tensor.shape[2:])
+                    tensor[stored.within(wanted)] = file.get_slice(name)[part]
+
+    def is_unchanged(self) -> bool:
+        """Whether the directory still holds the checkpoint that was verified."""
+        with suppress(OSError, ValueError, KeyError):
+            stored = json.loads((self.path / MANIFEST).read_text(encoding="utf-8"))
+            return bool(stored["sha256"] == self.manifest["sha256"])
+        return False
 
 
 class Checkpoints:
@@ -83,6 +94,10 @@ class Checkpoints:
                 return checkpoint
             self.damaged.append(path)
         return None
+
+    def at(self, round: int) -> Checkpoint | None:
+        """The checkpoint of this round, if it is there and whole."""
+        return _verified(self.path(round))
 
     def write(
         self,

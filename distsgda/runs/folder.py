@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import torch
 import yaml
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
@@ -35,6 +36,8 @@ CONFIG_KEYS = {
 }
 """Those that studies and reports read. A YAML file that was cut short still parses."""
 TAIL_BYTES = 16_384
+ALIASES = "aliases"
+"""The entry of `model.safetensors` that gives, as JSON, the stored name for each further one."""
 
 
 class RunFolder:
@@ -99,6 +102,8 @@ class RunFolder:
         with self._reading(MODEL), safe_open(self.path / MODEL, "pt") as file:
             round = (file.metadata() or {}).get("round")
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+            aliases = json.loads(bytes(tensors.pop(ALIASES).numpy())) if ALIASES in tensors else {}
+            tensors |= {name: tensors[first] for name, first in aliases.items()}
         return tensors, round and int(round)
 
     def contributions(self) -> dict[str, Any]:
@@ -167,7 +172,17 @@ class RunFolder:
             csv.writer(file, lineterminator="\n").writerows([header, *rows])
 
     def write_model(self, tensors: Mapping[str, Tensor], round: int) -> None:
-        separate = {name: tensor.clone().contiguous() for name, tensor in tensors.items()}
+        """A tensor with several names, as in a frozen network of both players, is stored once."""
+        firsts: dict[tuple[Any, ...], str] = {}
+        separate, aliases = {}, {}
+        for name, tensor in tensors.items():
+            place = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+            if (first := firsts.setdefault(place, name)) != name and tensor.numel():
+                aliases[name] = first
+            else:
+                separate[name] = tensor.to("cpu", copy=True).contiguous()
+        if aliases:  # Not in the metadata, whose entries are written in a random order.
+            separate[ALIASES] = torch.tensor([*json.dumps(aliases).encode()], dtype=torch.uint8)
         with replacing(self.path / MODEL) as partial:
             write_tensors(partial, separate, {"round": str(round)})
 
@@ -175,7 +190,14 @@ class RunFolder:
     def _reading(self, name: str) -> Iterator[None]:
         try:
             yield
-        except (OSError, ValueError, AttributeError, SafetensorError, yaml.YAMLError) as error:
+        except (
+            OSError,
+            ValueError,
+            KeyError,
+            AttributeError,
+            SafetensorError,
+            yaml.YAMLError,
+        ) as error:
             raise_if_out_of_memory(error)
             raise self._damaged(name) from error
 

@@ -31,6 +31,7 @@ DIGESTS = {
     "graph": "its graph differs",
     "code": "it was made by other code",
     "start": "it started from other weights; seed your model's initialisation to resume it",
+    "start_from": "its start_from had other models, or none",
 }
 
 

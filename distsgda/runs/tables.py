@@ -29,6 +29,17 @@ def start_tables(folder: Path, names: Sequence[str]) -> None:
     (folder / AGGREGATE).write_bytes(_lines([header]))
 
 
+def add_columns(folder: Path, names: Sequence[str]) -> None:
+    """Give `metrics.csv` more columns, which are empty in the rows that it has."""
+    with (
+        replacing(folder / METRICS) as partial,
+        (folder / METRICS).open("rb") as old,
+        partial.open("wb") as new,
+    ):
+        new.write(next(old)[:-1] + b"," + _lines([names]))
+        new.writelines(line[:-1] + b"," * len(names) + b"\n" for line in old)
+
+
 def append_metrics(
     folder: Path,
     names: Sequence[str],

@@ -215,8 +215,10 @@ def _folder_path(spec: StudySpec, expansion: Expansion, out: Any) -> Path:
     if out:
         return Path(str(out)).expanduser()
     name = f"{spec.name}-{digest_of(list(expansion.settings))}"
-    if not any(setting.arguments.has_user_code for setting in expansion.settings.values()):
+    each = (setting.arguments for setting in expansion.settings.values())
+    if not any(arguments.has_user_code or arguments.callbacks for arguments in each):
         return RUNS / name
     # Users edit their code between studies, so each gets a fresh folder, as their runs do.
+    name += "-callbacks" * any(s.arguments.callbacks for s in expansion.settings.values())
     names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
-    return next(RUNS / each for each in names if not (RUNS / each).exists())
+    return next(RUNS / free for free in names if not (RUNS / free).exists())

@@ -323,4 +323,5 @@ def _ratio_interval(units: Floats, quantile: float) -> tuple[float, float]:
 
 def _lacks_interval(record: Record, metric: str) -> bool:
     needs = record.replicates > 1 and metric in record.names and record.is_on_test_rows(metric)
-    return needs and not record.contributions(metric)
+    is_logged = metric in record.summary.get("logged", ())  # A callback's figure never has one.
+    return needs and not is_logged and not record.contributions(metric)

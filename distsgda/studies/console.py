@@ -1,4 +1,4 @@
-"""What the user sees of a study in the terminal."""
+"""What the user sees of a study in a terminal or a notebook."""
 
 import os
 import time
@@ -8,7 +8,6 @@ from datetime import timedelta
 from pathlib import Path
 
 from rich import box
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from rich.table import Table
 from rich.text import Text
 
@@ -26,7 +25,6 @@ class StudyConsole:
 
     def __init__(self, shown: bool) -> None:
         self.text = RunConsole(shown)
-        self._bar: Progress | None = None
 
     def begin(self, settings: int, left: int, processes: int, folder: Path) -> None:
         earlier = f", of which {settings - left} had ended before" if left < settings else ""
@@ -42,29 +40,22 @@ class StudyConsole:
         self._last_line, self._share = time.monotonic(), 0.0
         self._first: tuple[float, float] | None = None
         """When progress first showed, and how much, so that the estimate omits start-up."""
-        console = self.text.console
-        if console.quiet or not (console.is_terminal or console.is_jupyter):
+        with self.text.bar():
             yield
-            return
-        columns = BarColumn(), TaskProgressColumn(), TextColumn("{task.description}", markup=False)
-        with Progress(*columns, console=console, transient=True, refresh_per_second=4) as bar:
-            self._bar, self._task = bar, bar.add_task("", total=1.0)
-            yield
-        self._bar = None
 
     def ended(self, name: str, status: str) -> None:
         self._ended.add(name)
         self._last_line = time.monotonic()
         self._advance([])
-        if status != "finished" or not self._bar:
+        if status != "finished" or not self.text.move_bar:
             self.text.say(f"{self._status()}  {status} {name}")
 
     def follow(self, running: Iterable[str]) -> None:
         if self.text.console.quiet:
             return
         self._advance(running)
-        if self._bar:
-            self._bar.update(self._task, completed=self._share, description=self._status())
+        if self.text.move_bar:
+            self.text.move_bar(self._share, f"{self._share:4.0%}  {self._status()}")
         elif time.monotonic() - self._last_line > SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()
             self.text.say(self._status())
@@ -79,7 +70,7 @@ class StudyConsole:
                 effect, change = each.effects[metric], f"{each.reference} → {each.level}"
                 cells = each.factor, change, f"{effect.verdict} {effect.size}", effect.interval
                 table.add_row(*map(Text, cells))
-            self.text.console.print(table, soft_wrap=False)
+            self.text.say(table)
         folder = os.path.relpath(study.folder)
         lines = {"report": f"{folder}/report.html"} if reported else {}
         if advice := max((r.advice for part in study.parts for r in part.records), default=""):

@@ -26,9 +26,12 @@ from distsgda.runs.identity import differences, settings_of
 from distsgda.studies.manifest import Manifest, Section, Sweep
 from distsgda.studies.spec import Factor, PartSpec, Settings, StudySpec, label_of
 from distsgda.theory.advice import best_lr
+from distsgda.training.api import arguments_of
 from distsgda.training.build import logged_metrics
+from distsgda.training.callbacks import early_stopping_of
 from distsgda.training.global_state import repeatable
 from distsgda.training.setup import Setup, TrainingArguments, set_up
+from distsgda.training.start_from import with_source
 
 BUDGETS = ("total_steps", "total_gradients")
 """Either sets `rounds`, so that a worker's cost stays the same while K or the rule varies."""
@@ -61,8 +64,10 @@ def check_setting(settings: Settings) -> Setting:
     """Set a run up without training it, and refuse what it would refuse."""
     settings = dict(settings)
     budget = {key: total for key in BUDGETS if (total := settings.pop(key, None)) is not None}
-    arguments = TrainingArguments.from_keywords(settings)
-    with _set_up_alone(arguments) as (setup, _):
+    arguments = arguments_of(settings)
+    with _set_up_alone(arguments) as (setup, world):
+        if (stopper := early_stopping_of(setup.config)) and not arguments.callbacks:
+            stopper.require_among(_metric_names(setup, world))
         gradients = arguments.config.local_steps * setup.step.rule.gradients_per_step
         setup.config.rounds = _rounds(budget, setup.config, gradients)
         return Setting(
@@ -199,13 +204,17 @@ class Expansion:
 def metric_names(arguments: TrainingArguments) -> list[str]:
     """The metrics that a run will log, from the parts that will measure them."""
     with _set_up_alone(arguments) as (setup, world):
-        parts = setup.config, setup.step.functional, setup.shards, setup.source
-        evaluator = Evaluator(*parts, ProcessGroups(world, setup.layout), stacked=False)
-        return [*logged_metrics(setup, evaluator)[0], *evaluator.across]
+        return _metric_names(setup, world)
+
+
+def _metric_names(setup: Setup, world: WorldGroup) -> list[str]:
+    parts = setup.config, setup.step.functional, setup.shards, setup.source
+    evaluator = Evaluator(*parts, ProcessGroups(world, setup.layout), stacked=False)
+    return [*logged_metrics(setup, evaluator)[0], *evaluator.across]
 
 
 def require_minimised_metrics(expansion: Expansion) -> None:
-    """Refuse a `minimise` that some setting does not log."""
+    """Refuse a `minimise` that some setting does not log. Callbacks may log any."""
     tuned = {
         candidates[0]: section.minimise
         for section in expansion.manifest.sections
@@ -215,7 +224,8 @@ def require_minimised_metrics(expansion: Expansion) -> None:
         for candidates in line
     }
     for name, metric in tuned.items():
-        if metric not in (logged := metric_names(expansion.settings[name].arguments)):
+        arguments = expansion.settings[name].arguments
+        if not arguments.callbacks and metric not in (logged := metric_names(arguments)):
             close = difflib.get_close_matches(metric, logged, n=3, cutoff=0.7) or logged
             raise InputError(
                 f"minimise={metric} is not a metric of the run {name}: use {' or '.join(close)}."
@@ -267,4 +277,4 @@ def _advised_lr(setting: Setting) -> float | None:
 def _set_up_alone(arguments: TrainingArguments) -> Iterator[tuple[Setup, WorldGroup]]:
     config = arguments.config
     with repeatable(config.device), closing(WorldGroup(config.timeout, alone=True)) as world:
-        yield set_up(arguments, world), world
+        yield with_source(set_up(arguments, world), world)[0], world

@@ -1,7 +1,7 @@
 """`distsgda.train`, and a run from start to end: set up, find the folder, train, close it."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any
@@ -17,14 +17,17 @@ from distsgda.problems.problem import Problem
 from distsgda.runs.files import sync, writing
 from distsgda.runs.folder import MODEL, RunFolder
 from distsgda.runs.identity import LOCAL, settings_of
-from distsgda.runs.result import Result, load, modules_of
+from distsgda.runs.models import players_of
+from distsgda.runs.result import Result, load
 from distsgda.training.build import build_trainer, describe, logged_metrics
+from distsgda.training.callbacks import with_checked_callbacks
 from distsgda.training.checkpointing import Checkpointer
 from distsgda.training.console import RunConsole, opening_lines
 from distsgda.training.global_state import repeatable, return_freed_memory, stop_requests
 from distsgda.training.logger import Logger
-from distsgda.training.placement import place
+from distsgda.training.placement import place, stays_stopped
 from distsgda.training.setup import Setup, TrainingArguments, set_up
+from distsgda.training.start_from import SourceRun, require_current, with_source
 from distsgda.training.trainer import Trainer
 
 
@@ -48,6 +51,8 @@ def train(
             dict, as in `schedule={"name": "decay", "alpha": 0.6}`. Besides names, `algorithm`
             takes an `Algorithm`, and `data` and `test_data` take tensors, arrays or a `Dataset`.
             `shards` gives each worker's data ready-made, and `neighbours` their counterparts in S′.
+            `callbacks` are functions that get an `EvaluatedRound`, and `start_from` is a `Result`
+            or a folder whose models the replicas start from.
 
     Returns:
         The trained players, the metrics of every round, and the run's folder.
@@ -63,10 +68,15 @@ def train(
         True
     """
     with torch.inference_mode(False), restoring_import_path():
-        arguments = TrainingArguments.from_keywords({"problem": problem, **settings})
-        result = run_training(arguments, progress)
+        result = run_training(arguments_of({"problem": problem, **settings}), progress)
     assert result is not None
     return result
+
+
+def arguments_of(keywords: Mapping[str, Any]) -> TrainingArguments:
+    """The keywords of `train`, sorted and checked."""
+    require_current(keywords.get("start_from"))
+    return with_checked_callbacks(TrainingArguments.from_keywords(keywords))
 
 
 def run_training(
@@ -82,7 +92,8 @@ def run_training(
         world = cleanup.enter_context(closing(WorldGroup(arguments.config.timeout, alone)))
         console = RunConsole(shown=progress and world.rank == 0)
         with world.sharing_errors():
-            setup = _set_up_alike(arguments, world)
+            arguments = with_checked_callbacks(arguments)
+            setup, source = _set_up_alike(arguments, world)
             config, (trial, probe) = setup.config, setup.try_out()
             # A script may well hold values of its own rank, so rank 0's code stands for all.
             notes = world.gather({"identity": setup.identity, "probe": probe})[0]
@@ -94,8 +105,13 @@ def run_training(
 
             checkpointer = Checkpointer(config, world, folder.path, placement.apart, notes)
             state, first_round = checkpointer.state, checkpointer.state.round
-            trainer = build_trainer(setup, trial, world, state, folder.path)
+            if not stays_stopped(state.stopped_before, arguments, world):
+                state.stopped_before = 0
+            extras = arguments.callbacks, source.origins if source else None
+            trainer = build_trainer(setup, trial, world, state, folder.path, *extras)
             cleanup.callback(trainer.close)
+            if source:
+                source.require_same_neighbours(trainer.replacements.table())
             del trial  # It holds several models.
             return_freed_memory()
             world.start_training()
@@ -105,11 +121,16 @@ def run_training(
             smallest = min(trainer.replacements.shards["sizes"])
             columns, bounds = logged_metrics(setup, trainer.evaluator, smallest)
             state.columns = state.columns or columns
+            trainer.callbacks.check([*columns, *trainer.evaluator.across])
             about = describe(setup, trainer) | notes
             about["startup_seconds"] = time.perf_counter() - began
             logger = Logger(config, world, folder, console, state, trainer.evaluator, bounds, about)
             logger.claim(checkpointer.keepers)
             checkpoint = checkpointer.restore(trainer.replicas)
+            if source and not first_round:
+                source.load_into(trainer.replicas)
+            if state.stopped_before:
+                trainer.end_here(logger)
             keeps_intervals = trainer.intervals.has_all_intervals(first_round)
             logger.open(
                 checkpoint.path if checkpoint else None,
@@ -118,11 +139,15 @@ def run_training(
             )
 
         texts = setup.source.description, setup.network.description, bounds.description()
-        lines = opening_lines(config, about, *texts, setup.lr_source, trainer.engine.reason)
+        lines = opening_lines(
+            config, about, setup.step.rule, *texts, setup.lr_source, trainer.engine.reason
+        )
         if checkpointer.damaged:
             lines["damaged"] = (
                 f"skipped {', '.join(checkpointer.damaged)}: the checksums do not match"
             )
+        if source:
+            lines["start"] = source.description
         if first_round:
             lines["resuming"] = f"from the checkpoint at round {first_round:,}"
         console.show(lines | {"folder": str(folder.path)})
@@ -137,7 +162,9 @@ def run_training(
         return _conclude(folder, functional.problem, world, console, returns)
 
 
-def _set_up_alike(arguments: TrainingArguments, world: WorldGroup) -> Setup:
+def _set_up_alike(
+    arguments: TrainingArguments, world: WorldGroup
+) -> tuple[Setup, SourceRun | None]:
     """`set_up`, which is refused unless all ranks have the same settings and data."""
 
     def require_equal(values: dict[str, Any]) -> None:
@@ -149,12 +176,12 @@ def _set_up_alike(arguments: TrainingArguments, world: WorldGroup) -> Setup:
                     "start every rank with the same settings and the same files."
                 )
 
-    require_equal(
-        {k: v for k, v in settings_of(arguments.config).items() if k not in {*LOCAL, "lr"}}
-    )
-    setup = set_up(arguments, world)
+    settings = settings_of(arguments.config)
+    settings["start_from"] = settings["start_from"] is not None  # Only rank 0 reads the folder.
+    require_equal({key: value for key, value in settings.items() if key not in {*LOCAL, "lr"}})
+    setup, source = with_source(set_up(arguments, world), world)
     require_equal({key: setup.identity.get(key) for key in ("data", "graph", "lr")})
-    return setup
+    return setup, source
 
 
 def _close_folder(
@@ -195,7 +222,7 @@ def _ending(arguments: TrainingArguments, logger: Logger, status: str) -> Distsg
         message = f"Stopped just as the run finished. Its result is in {path}."
     elif not config.checkpoints:
         message = f"Stopped after round {round}, unsaved because checkpoints=false."
-    elif arguments.has_user_code and not config.out:
+    elif (arguments.has_user_code or arguments.callbacks) and not config.out:
         message = f"Saved and stopped after round {round}. To continue, add out={path}."
     else:
         message = f"Saved and stopped after round {round}. The same command continues {path}."
@@ -218,5 +245,5 @@ def _conclude(
     tensors = world.from_first_rank(stored.tensors if stored else {})
     tables = world.bytes_from_first_rank(stored.tables if stored else {})
     return Result(
-        folder.path.absolute(), summary, tensors, summary["round"], tables, modules_of(problem)
+        folder.path.absolute(), summary, tensors, summary["round"], tables, players_of(problem)
     )

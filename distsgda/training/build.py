@@ -2,6 +2,7 @@
 
 import math
 import platform
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from importlib.metadata import version
@@ -28,6 +29,8 @@ from distsgda.metrics.evaluator import Evaluator
 from distsgda.metrics.extreme import extreme_shards
 from distsgda.metrics.replacements import Replacements
 from distsgda.metrics.stability import StabilityMeter, round_metrics
+from distsgda.runs.models import packing_of
+from distsgda.training.callbacks import Callback, CallbackRunner
 from distsgda.training.checkpointing import TrainerState
 from distsgda.training.global_state import return_freed_memory
 from distsgda.training.logger import Timer
@@ -38,7 +41,13 @@ from distsgda.training.trainer import Trainer
 
 
 def build_trainer(
-    setup: Setup, trial: Trial, world: WorldGroup, state: TrainerState, folder: Path
+    setup: Setup,
+    trial: Trial,
+    world: WorldGroup,
+    state: TrainerState,
+    folder: Path,
+    callbacks: Sequence[Callback] = (),
+    origins: torch.Tensor | None = None,
 ) -> Trainer:
     """A trainer that goes on from `state`, with its replicas at the start. It writes nothing."""
     config, layout, step, costs = setup.config, setup.layout, setup.step, setup.costs
@@ -76,6 +85,8 @@ def build_trainer(
     all_reduce = AllReduceCommunicator(layout.workers, groups.side, groups.mixing, like)
     communicators = partial(communicator_for, setup.network, groups, like)
     communicator, chunks, stability = _mixing(setup, world, groups, stacks, shared, timer)
+    if origins is not None:
+        stability.origin = origins[: split.at_once].to(functional.device, copy=True)
     replacements = Replacements(setup.shards, layout, config.replicates.seeds, world)
     intervals = costs.intervals(engine.name, lanes, replicas.uses_disk, replacements.row_count)
     start_norm, limit = float(functional.start.norm()), functional.problem.objective_limit
@@ -91,12 +102,14 @@ def build_trainer(
         ),
         replacements=replacements,
         divergence=DivergenceCheck(start_norm, limit, state.pace),
+        callbacks=CallbackRunner(callbacks, config, functional, replicas, world, state, folder),
         intervals=Intervals(**world.gather(asdict(intervals))[0]),
         world=world,
         state=state,
         timer=timer,
         local_steps=config.local_steps,
         lane_count=lanes,
+        origins=origins,
     )
 
 
@@ -128,6 +141,7 @@ def describe(setup: Setup, trainer: Trainer) -> dict[str, Any]:
         },
         "eval_every": trainer.intervals.eval_every,
         "parameters": setup.step.functional.trained.size,
+        "packing": packing_of(setup.step.functional),
         "model_bytes": row_bytes(replicas.stacks[0].message, codec_for(config.compression)),
         "shards": trainer.replacements.shards,
         "preprocessing": setup.source.preprocessing,

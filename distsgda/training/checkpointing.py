@@ -52,6 +52,12 @@ class TrainerState:
     """That of `DivergenceCheck`."""
     bytes_sent: int = 0
     seconds: dict[str, float] = field(default_factory=dict)
+    logged: list[str] = field(default_factory=list)
+    """The columns that callbacks have added."""
+    best: dict[str, tuple[float, int]] = field(default_factory=dict)
+    """For each `EarlyStopping`, its best value and the evaluations since."""
+    stopped_before: int = 0
+    """If a callback has finished the run at `round`, the `rounds` that were asked for."""
 
     def __post_init__(self) -> None:
         # JSON holds NaN and infinity as text.

@@ -1,34 +1,31 @@
-"""What the user sees in the terminal: a run's opening lines, its progress and its closing table."""
+"""What the user sees in a terminal or a notebook: a run's opening lines, progress and table."""
 
+import html
+import io
 import math
 import os
-import re
 import shlex
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from rich import box
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Table
 
+from distsgda.algorithms import Algorithm
 from distsgda.config import Config
 from distsgda.metrics import rounding
 from distsgda.metrics.intervals import stored_interval
+from distsgda.runs.headlines import headline_rows
 
 SECONDS_BETWEEN_LINES = 5.0
-HEADLINES = (
-    "stability/(argument|primal|dual|worker)|bound/argument",
-    "consensus|distance_from_start",
-    "objective/(train|test)",
-    "(?!objective)[^/]+/(train|test)",
-    "gap/.+",
-)
-"""The closing table's metrics, in order. `summary.json` has them all."""
+SECONDS_BETWEEN_UPDATES, NOTEBOOK_COLUMNS = 0.25, 100
 LR_SOURCES = {"given": "", "data": " (chosen for this data)", "folder": " (as in the folder)"}
 SHADOWS = {
     "group": "each with a twin in a shadow group",
@@ -54,74 +51,121 @@ class _Console(Console):
             os.dup2(nowhere.fileno(), self.file.fileno())
 
 
+class NotebookOutput:
+    """One output of a notebook's cell, with all the text so far and a bar, updated in place."""
+
+    def __init__(self) -> None:
+        self.text = io.StringIO()
+        self._handle: Any = None
+        self._bar, self._status, self._moved = "", "", -math.inf
+
+    def move_bar(self, share: float, status: str) -> None:
+        self._bar, self._status = f'<progress value="{share:.4f}"></progress> ', status
+        if time.monotonic() - self._moved >= SECONDS_BETWEEN_UPDATES:
+            self._moved = time.monotonic()
+            self.refresh()
+
+    def remove_bar(self) -> None:
+        self._bar = self._status = ""
+        self.refresh()
+
+    def refresh(self) -> None:
+        text, status = self.text.getvalue(), self._status
+        content = {
+            "text/plain": text + status,
+            "text/html": f"<pre>{html.escape(text)}{self._bar}{html.escape(status)}</pre>",
+        }
+        if self._handle:
+            self._handle.update(content, raw=True)
+        else:
+            display = import_module("IPython.display").display
+            self._handle = display(content, raw=True, display_id=True)
+
+
 class RunConsole:
-    """Prints to the terminal if `shown`. Users' text is never read as markup."""
+    """Prints to the terminal, or to one output of a notebook, if `shown`.
+
+    Users' text is never read as markup.
+    """
 
     def __init__(self, shown: bool = True) -> None:
-        self.console = _Console(
-            quiet=not shown, markup=False, highlight=False, emoji=False, soft_wrap=True
-        )
-        self._bar: Progress | None = None
+        plain: dict[str, Any] = dict.fromkeys(("markup", "highlight", "emoji"), False)
+        self.console = _Console(quiet=not shown, soft_wrap=True, **plain)
+        self._notebook = NotebookOutput() if shown and self.console.is_jupyter else None
+        if self._notebook:  # rich would make an output of every line.
+            plain |= {"force_jupyter": False, "force_terminal": False, "width": NOTEBOOK_COLUMNS}
+            self.console = _Console(file=self._notebook.text, soft_wrap=True, **plain)
+        self.move_bar: Callable[[float, str], None] | None = None
+        """While there is a bar, sets its share and its status."""
 
     @property
     def is_closed(self) -> bool:
         """Whether nobody reads the output any more, which stops a run as SIGTERM does."""
         return self.console.is_closed
 
-    def say(self, text: str) -> None:
-        self.console.print(text)
+    def say(self, text: str | Table) -> None:
+        self.console.print(text, soft_wrap=isinstance(text, str))
+        self._refresh()
 
     def show(self, lines: Mapping[str, str]) -> None:
         """Print each text beside its label."""
         for label, text in lines.items():
             self.console.print(f"{label:<10}", style="bold", end="")
-            self.say(text)
+            self.console.print(text)
+        self._refresh()
+
+    @contextmanager
+    def bar(self) -> Iterator[None]:
+        """Show a progress bar, which `move_bar` moves, unless the output is a file or a pipe."""
+        with ExitStack() as cleanup:
+            if self._notebook:
+                self.move_bar = self._notebook.move_bar
+                cleanup.callback(self._notebook.remove_bar)
+            elif self.console.is_terminal and not self.console.quiet:
+                columns = BarColumn(), TextColumn("{task.description}", markup=False)
+                bar = Progress(*columns, console=self.console, transient=True, refresh_per_second=4)
+                task = cleanup.enter_context(bar).add_task("", total=1.0)
+                self.move_bar = lambda done, text: bar.update(
+                    task, completed=done, description=text
+                )
+            cleanup.callback(setattr, self, "move_bar", None)
+            yield
 
     @contextmanager
     def following(self, done: int, rounds: int) -> Iterator[None]:
+        """Show a run's `progress`, from the rounds that are `done` already."""
         self._first, self._rounds = done, rounds
         self._began = self._last_line = time.monotonic()
-        if self.console.quiet or not (self.console.is_terminal or self.console.is_jupyter):
+        with self.bar():
+            if self.move_bar:
+                self.move_bar(done / rounds, f"round {done}/{rounds}")
             yield
-            return
-        columns = "round", MofNCompleteColumn(), BarColumn(), TimeRemainingColumn(), "left"
-        status = TextColumn("{task.description}", markup=False)
-        with Progress(
-            *columns, status, console=self.console, transient=True, refresh_per_second=4
-        ) as bar:
-            self._bar, self._task = bar, bar.add_task("", total=rounds, completed=done)
-            yield
-        self._bar = None
 
     def progress(self, round: int, stability: float | None) -> None:
-        status = "" if stability is None else f"stability {stability:.4g}"
         now = time.monotonic()
-        if self._bar:
-            self._bar.update(self._task, completed=round, description=status)
+        left = (now - self._began) * (self._rounds - round) / (round - self._first)
+        status = f"round {round}/{self._rounds}  {timedelta(seconds=int(left))} left  "
+        status += "" if stability is None else f"stability {stability:.4g}"
+        if self.move_bar:
+            self.move_bar(round / self._rounds, status)
         elif now - self._last_line >= SECONDS_BETWEEN_LINES or round == self._rounds:
             self._last_line = now
-            left = (now - self._began) * (self._rounds - round) / (round - self._first)
-            self.say(f"round {round}/{self._rounds}  {timedelta(seconds=int(left))} left  {status}")
+            self.say(status)
 
     def conclude(self, summary: Mapping[str, Any], folder: Path) -> None:
         """Print the closing table of a run."""
-        replicates, rounded = summary["layout"]["replicates"], summary.get("mostly_rounding", [])
+        intervals = {name: stored_interval(summary, name)[1:] for name in summary["metrics"]}
+        headings, *rows = headline_rows(summary, intervals)
         table = Table(box=box.SIMPLE_HEAD)
-        table.add_column(f"round {summary['round']}")
-        table.add_column(
-            "one draw" if replicates == 1 else f"mean of {replicates}", justify="right"
-        )
-        if replicates > 1:
-            table.add_column("95% interval", justify="right")
-        for name in (n for kind in HEADLINES for n in summary["metrics"] if re.fullmatch(kind, n)):
-            _, low, high = stored_interval(summary, name)
-            interval = [] if math.isnan(low) else [f"{low:.4g} to {high:.4g}"]
-            note = " (says nothing)" * (name in summary["bounds"]["say_nothing"])
-            note += f" ({rounding.MARK})" * (name in rounded)
-            table.add_row(name + note, f"{float(summary['metrics'][name]):.4g}", *interval)
-        self.console.print(table, soft_wrap=False)
+        for place, heading in enumerate(headings):
+            table.add_column(heading, justify="right" if place else "left")
+        for row in rows:
+            table.add_row(*row)
+        self.say(table)
         lines = {"speed": f"{summary['steps_per_second']:,.0f} steps a second"}
-        if rounded:
+        if asked := summary.get("stopped_before"):
+            lines["stopped"] = f"early, in round {summary['round']:,} of {asked:,}"
+        if summary.get("mostly_rounding"):
             lines["rounding"] = rounding.ADVICE
         if changes := summary.get("replacements"):
             lines["replaced"] = (
@@ -131,10 +175,15 @@ class RunConsole:
         watch = f"tensorboard --logdir {shlex.quote(str(folder))}"
         self.show(lines | {"folder": str(folder), "watch": watch})
 
+    def _refresh(self) -> None:
+        if self._notebook:
+            self._notebook.refresh()
+
 
 def opening_lines(
     config: Config,
     summary: Mapping[str, Any],
+    rule: Algorithm,
     data: str,
     mixing: str,
     bounds: str,
@@ -143,7 +192,10 @@ def opening_lines(
 ) -> dict[str, str]:
     """What a run says before it trains. `slower` is why it could not take a quicker engine."""
     layout, sizes = summary["layout"], summary["shards"]["sizes"]
-    switches = [config.algorithm["name"], config.correction, config.compression.name]
+    named = config.algorithm["name"]
+    switches = [type(rule).__name__ if named == "custom" else named]
+    switches += [type(hook).__name__ for hook in rule.hooks() if _is_users(hook)]
+    switches += [config.correction, config.compression.name]
     rate = f"lr {config.lr:g}{LR_SOURCES[lr_source]}" + " and decaying" * (
         config.schedule.name == "decay"
     )
@@ -165,6 +217,12 @@ def opening_lines(
         f"{config.dtype}, {engine} engine",
         "bounds": bounds,
     }
+    if (stopping := config.early_stopping).metric:
+        moved = "risen" if stopping.mode == "max" else "fallen"
+        lines["stops"] = (
+            f"once {stopping.metric} has not {moved} in {_count(stopping.patience, 'evaluation')}, "
+            f"with one every {_count(summary['eval_every'], 'round')}"
+        )
     if slower:
         lines["slower"] = f"the step runs in the {engine} engine, because {slower}"
     if lanes > 1:
@@ -172,6 +230,10 @@ def opening_lines(
     elif at_once < layout["replicates"]:
         lines["memory"] = f"replicates take turns, {at_once} at a time"
     return lines
+
+
+def _is_users(value: object) -> bool:
+    return not type(value).__module__.startswith("distsgda.")
 
 
 def _count(number: int, noun: str, plural: str = "s") -> str:

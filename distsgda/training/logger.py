@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -14,11 +15,12 @@ from distsgda.distributed.world import WorldGroup
 from distsgda.metrics.bounds import RunBounds
 from distsgda.metrics.divergence import Divergence
 from distsgda.metrics.evaluator import Evaluation, Evaluator
+from distsgda.metrics.intervals import Floats
 from distsgda.metrics.stability import Series
 from distsgda.runs.folder import RunFolder
 from distsgda.runs.identity import DIGESTS
 from distsgda.runs.recorder import Recorder
-from distsgda.runs.tables import drop_intervals, write_contributions
+from distsgda.runs.tables import add_columns, drop_intervals, write_contributions
 from distsgda.training.checkpointing import TrainerState
 from distsgda.training.console import RunConsole
 
@@ -59,6 +61,7 @@ class Logger:
         self.description = description
         self.divergence: Divergence | None = None
         self._recorder: Recorder | None = None
+        self._bounds_of = lru_cache(1)(bounds.each_round)  # It steps through each block only once.
 
     @property
     def logs(self) -> Mapping[str, Path]:
@@ -97,25 +100,46 @@ class Logger:
         if not keeps_intervals:
             drop_intervals(folder.path, self.state.round, self.evaluator.on_test_rows)
 
+    def means(self, rounds: range, series: Series, evaluation: Evaluation) -> dict[str, float]:
+        """On rank 0, the means that `log_block` will log for the round just evaluated."""
+        if self._recorder is None:
+            return {}
+        series = series | self._bounds_of(rounds)
+        latest = {name: values[-1] for name, values in series.items()} | evaluation.figures
+        latest |= self.bounds.at(rounds[-1], evaluation.figures)
+        return {k: v.mean for k, v in self.evaluator.estimates(latest, evaluation).items()}
+
+    def withhold_bounds(self) -> None:
+        """Show no bound for the last round, which a callback chose after seeing the data."""
+        self.bounds.ceilings = {}
+        self.bounds.unmet.append("they are proved for a fixed round, and a callback chose this one")
+
     def log_block(
         self,
         rounds: range,
         series: Series,
         evaluation: Evaluation | None,
         diverged: Divergence | None,
+        logged: Mapping[str, Floats],
     ) -> None:
-        """Log these rounds of a block, with the last one's evaluation if it has one."""
+        """Log these rounds of a block, with the last one's evaluation and `logged` values."""
         self.divergence = diverged
+        new = [name for name in logged if name not in self.state.logged]
+        self.state.logged += new
+        self.state.columns += new  # The recorder has the same list.
         if self._recorder is None:
             return
         series = {name: values[: len(rounds)] for name, values in series.items()}
-        series |= self.bounds.each_round(rounds)
+        series |= self._bounds_of(rounds) if self.bounds.ceilings else {}
         if evaluation:
             evaluation.figures |= self.bounds.at(rounds[-1], evaluation.figures)
         with self.world.holding_errors():
-            self._recorder.add_rounds(rounds, series, evaluation.figures if evaluation else {})
+            if new:
+                add_columns(self.folder.path, new)
+            figures = {**evaluation.figures, **logged} if evaluation else {}
+            self._recorder.add_rounds(rounds, series, figures)
             if evaluation:
-                self._log_estimates(self._recorder, series, evaluation)
+                self._log_estimates(self._recorder, series, evaluation, logged)
         if not diverged:
             stability = series.get("stability/argument")
             self.console.progress(rounds[-1], None if stability is None else stability[-1].mean())
@@ -132,15 +156,24 @@ class Logger:
             if self.world.rank == 0:
                 self.folder.write_summary(self._summary(status) | more)
 
-    def _log_estimates(self, recorder: Recorder, series: Series, evaluation: Evaluation) -> None:
+    def _log_estimates(
+        self,
+        recorder: Recorder,
+        series: Series,
+        evaluation: Evaluation,
+        logged: Mapping[str, Floats],
+    ) -> None:
         state, diverged = self.state, self.divergence.replicates if self.divergence else 0
         latest = {name: values[-1] for name, values in series.items()} | evaluation.figures
         state.estimates = dict(self.evaluator.estimates(latest, evaluation))
+        # The chance in a callback's own rows is unknown, so its figures get no interval.
+        state.estimates |= {k: (float(v.mean()), np.nan, np.nan) for k, v in logged.items()}
         state.mostly_rounding = self.evaluator.mostly_rounding(latest, evaluation)
         state.intervals_since = state.intervals_since or state.round
         counts = self.config.replicates.count, diverged
         recorder.add_estimates(state.round, state.estimates, *counts, bool(state.mostly_rounding))
-        if state.round == self.config.rounds and evaluation.contributions:
+        is_last = state.round == self.config.rounds or state.stopped_before
+        if is_last and evaluation.contributions:
             packed = {name: each.packed() for name, each in evaluation.contributions.items()}
             write_contributions(self.folder.path, packed)
 
@@ -152,10 +185,12 @@ class Logger:
             "status": status,
             "round": state.round,
             **({"divergence": self.divergence.message} if self.divergence else {}),
+            **({"stopped_before": state.stopped_before} if state.stopped_before else {}),
             "metrics": {name: mean for name, (mean, _, _) in estimates.items()},
             "intervals": {k: ends for k, (_, *ends) in estimates.items() if not np.isnan(ends[0])},
             "intervals_since": state.intervals_since,
-            "on_test_rows": sorted(self.evaluator.on_test_rows & estimates.keys()),
+            "on_test_rows": sorted({*self.evaluator.on_test_rows, *state.logged} & {*estimates}),
+            **({"logged": state.logged} if state.logged else {}),
             "mostly_rounding": state.mostly_rounding,
             "bounds": self.bounds.summary(estimates),
             "steps_per_second": replicas * config.local_steps * state.round / (seconds or 1),

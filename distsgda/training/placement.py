@@ -49,7 +49,8 @@ def place(
 ) -> Placement:
     """The folder for the run whose `identity` and `probe` are in `notes`. `cleanup` unlocks it."""
     config, identity = arguments.config, notes["identity"]
-    for folder, fresh in _candidates(config, identity, world):
+    has_callbacks = any(world.gather(bool(arguments.callbacks)))
+    for folder, fresh in _candidates(config, identity, world, has_callbacks):
         summaries = _summaries(folder, identity, world, fresh)
         if summaries is None:
             continue
@@ -63,8 +64,12 @@ def place(
         reached = max(summary.get("round", 0) for summary in summaries)
         if reached > config.rounds:
             continue
-        finished = summaries[0] == {"status": "finished", "round": config.rounds}
-        if finished and world.gather(world.rank == 0 and folder.has_result(config.rounds))[0]:
+        first = summaries[0]
+        stopped = stays_stopped(first.get("stopped_before", 0), arguments, world)
+        finished = first.get("status") == "finished" and (
+            stopped or first["round"] == config.rounds
+        )
+        if finished and world.gather(world.rank == 0 and folder.has_result(first["round"]))[0]:
             return Placement(folder, finished=True)
         cleanup.callback(folder.release)
         placement = _locked(folder, world, required=not fresh)
@@ -78,16 +83,29 @@ def place(
     )
 
 
+def stays_stopped(stopped_before: int, arguments: TrainingArguments, world: WorldGroup) -> bool:
+    """Whether a run that a callback finished short of these rounds has nothing left to train.
+
+    A call goes on from there only if it asks for still more rounds, and has no callbacks.
+    """
+    if not stopped_before:
+        return False
+    config = arguments.config
+    may_stop = any(world.gather(bool(arguments.callbacks or config.early_stopping.metric)))
+    return may_stop or config.rounds <= stopped_before
+
+
 def _candidates(
-    config: Config, identity: dict[str, Any], world: WorldGroup
+    config: Config, identity: dict[str, Any], world: WorldGroup, has_callbacks: bool
 ) -> Iterator[tuple[RunFolder, bool]]:
     """The folders in the order of preference, and whether each has to be unused."""
     if config.out:
         yield RunFolder(Path(config.out).expanduser()), False
         return
-    name = folder_name(config, identity)
+    # A plain run must not find one that a callback has stopped.
+    name = folder_name(config, identity) + "-callbacks" * has_callbacks
     suffixes = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
-    if "code" not in identity:
+    if "code" not in identity and not has_callbacks:
         yield RunFolder(RUNS / name), False
         for number in suffixes:  # For a run that is shorter than that one, or by other code.
             yield RunFolder(RUNS / f"{name}-rounds{config.rounds}{number}"), False
@@ -113,9 +131,8 @@ def _summaries(
         require_same(folder.path, stored, identity)
     elif not folder.is_unused() and not folder.has_checkpoints():
         raise InputError(f"{folder.path} exists and is not a run folder: choose another out=.")
-    return world.gather(
-        {key: summary.get(key, 0) for key in ("status", "round")} if summary else {}
-    )
+    keys = "status", "round", "stopped_before"
+    return world.gather({key: summary.get(key, 0) for key in keys} if summary else {})
 
 
 def _locked(folder: RunFolder, world: WorldGroup, required: bool) -> Placement | None:

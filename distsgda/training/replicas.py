@@ -77,6 +77,16 @@ class Replicas:
             averages[prefix] = groups.both_sides(means)
         return averages
 
+    def held_sum(self, replicate: int, side: int, workers: range) -> Tensor:
+        """The sum of those of these workers' models that this process holds, on the CPU."""
+        layout, models = self.groups.layout, self.stacks[0].models
+        if side not in layout.sides:
+            return torch.zeros(models.shape[-1], dtype=models.dtype)
+        loaded = next(self.load_each([self.ranges[replicate // self.at_once]]))
+        first, stop = (max(end - layout.held.start, 0) for end in (workers.start, workers.stop))
+        models = self.stacks[layout.sides.index(side)].models
+        return models[replicate - loaded.start, first:stop].sum(0).cpu()
+
     def close(self) -> None:
         self._store.close()
 

@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from distsgda.metrics.divergence import Divergence, DivergenceCheck
 from distsgda.metrics.evaluator import Evaluation, Evaluator
 from distsgda.metrics.replacements import Replacements
 from distsgda.metrics.stability import Series, StabilityMeter
+from distsgda.training.callbacks import CallbackRunner, Outcome
 from distsgda.training.checkpointing import Checkpointer, TrainerState
 from distsgda.training.global_state import return_freed_memory
 from distsgda.training.lanes import Lanes
@@ -42,12 +43,15 @@ class Trainer:
     evaluator: Evaluator
     replacements: Replacements
     divergence: DivergenceCheck
+    callbacks: CallbackRunner
     intervals: Intervals
     world: WorldGroup
     state: TrainerState
     timer: Timer
     local_steps: int
     lane_count: int
+    origins: torch.Tensor | None = None
+    """With `start_from`, each replicate's z⁰, as [replicates, 1, columns]."""
 
     def __post_init__(self) -> None:
         self.lanes = Lanes(self.replicas, self._train_replicates, self.lane_count)
@@ -76,30 +80,22 @@ class Trainer:
         self, logger: Logger, checkpointer: Checkpointer, should_stop: Callable[[], bool]
     ) -> str:
         """Train to the last round, and return `finished`, `interrupted` or `diverged`."""
-        state, intervals = self.state, self.intervals
+        state = self.state
         self.timer.restart()
-        while state.round < intervals.rounds:
-            rounds = intervals.block_after(state.round)
+        while state.round < self.intervals.rounds:
+            rounds = self.intervals.block_after(state.round)
             series = self.train_block(rounds)
             diverged = self._on_first_rank(self.divergence.of_block, rounds, series)
             votes = self.world.gather([should_stop(), checkpointer.is_due(rounds[-1])])
             stops, due = zip(*votes, strict=True)
             state.round = diverged.round if diverged else rounds[-1]
-            state.pace, is_last = self.divergence.pace, state.round == intervals.rounds
+            state.pace = self.divergence.pace
             self.timer.lap("measuring")
 
-            evaluation = Evaluation() if diverged else None
-            if not diverged and intervals.evaluates(state.round):
-                evaluation = self._evaluate()
-                arguments = state.round, evaluation.figures, is_last
-                diverged = self._on_first_rank(self.divergence.of_evaluation, *arguments)
-            logger.log_block(range(rounds.start, state.round + 1), series, evaluation, diverged)
-            if diverged:
+            self._evaluate_and_log(logger, range(rounds.start, state.round + 1), series, diverged)
+            if logger.divergence:
                 return "diverged"
-            if intervals.draws_pictures(state.round):
-                logger.log_pictures(self.worker_averages())
-            self.timer.lap("recording")
-
+            is_last = state.round == self.intervals.rounds
             if any(stops) and not is_last:
                 return "interrupted"
             if due[0] and not is_last:  # By rank 0's clock.
@@ -107,6 +103,12 @@ class Trainer:
                 logger.write_summary("running")
                 self.timer.lap("checkpoints")
         return "finished"
+
+    def end_here(self, logger: Logger) -> None:
+        """Make the present round the last, as a callback has asked."""
+        self.state.stopped_before = self.state.stopped_before or self.intervals.rounds
+        self.intervals = replace(self.intervals, rounds=self.state.round)
+        logger.withhold_bounds()
 
     def worker_averages(self) -> dict[str, list[torch.Tensor]]:
         """z̄ of each side now, as `Replicas.worker_averages` gives it."""
@@ -123,6 +125,8 @@ class Trainer:
         """Train a block of rounds on the replicates that are in the stacks."""
         stacks, draws, sent = self.replicas.stacks, self.replicas.draws[replicates], []
         self.hooks.replicates = replicates
+        if self.origins is not None:
+            self.stability.origin.copy_(self.origins[replicates.start : replicates.stop])
         collects = gc.isenabled()
         gc.disable()  # The many short-lived views would set off full collections, at 0.1 s each.
         try:
@@ -142,12 +146,31 @@ class Trainer:
         self.timer.lap("measuring")
         return series | {"bytes_sent": np.tile(sent, len(replicates))}
 
-    def _evaluate(self) -> Evaluation:
+    def _evaluate_and_log(
+        self, logger: Logger, rounds: range, series: Series, diverged: Divergence | None
+    ) -> None:
+        """Log a block. If its last round is due, first evaluate it and call the callbacks."""
+        state, evaluation, outcome = self.state, Evaluation() if diverged else None, Outcome()
+        if not diverged and self.intervals.evaluates(state.round):
+            evaluation, diverged = self._evaluate()
+        if evaluation and not diverged and self.callbacks.has_any:
+            outcome = self.callbacks.run(logger.means(rounds, series, evaluation))
+            self.timer.lap("callbacks")
+        if outcome.stop:
+            self.end_here(logger)
+            evaluation, diverged = self._evaluate()  # A last round has more intervals and checks.
+        logger.log_block(rounds, series, evaluation, diverged, outcome.figures())
+        if not diverged and self.intervals.draws_pictures(state.round):
+            logger.log_pictures(self.worker_averages())
+        self.timer.lap("recording")
+
+    def _evaluate(self) -> tuple[Evaluation, Divergence | None]:
         round = self.state.evaluated = self.state.round
         with_intervals = self.intervals.has_all_intervals(round)
         evaluation = self.evaluator.evaluate(self.worker_averages(), round, with_intervals)
         self.timer.lap("evaluating")
-        return evaluation
+        arguments = round, evaluation.figures, round == self.intervals.rounds
+        return evaluation, self._on_first_rank(self.divergence.of_evaluation, *arguments)
 
     def _on_first_rank(
         self, check: Callable[..., Divergence | None], *arguments: object

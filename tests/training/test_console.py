@@ -1,0 +1,55 @@
+"""What a run and a study show in a terminal and in a notebook."""
+
+import sys
+from types import SimpleNamespace
+
+import pytest
+import rich.console
+from methods import ServerStep, WithHook
+
+import distsgda
+from distsgda.errors import gigabytes
+
+SMALL = {"problem": "quadratic", "workers": 2, "rounds": 4, "eval_every": 2}
+MARKUP = "<b>[bold]a&b"
+
+
+@pytest.fixture
+def outputs(monkeypatch):
+    """Stands in for a notebook, and holds each output's versions."""
+    found = []
+
+    def display(content, **_):
+        found.append(versions := [content])
+        return SimpleNamespace(update=lambda content, **_: versions.append(content))
+
+    monkeypatch.setattr(rich.console, "_is_jupyter", lambda: True)
+    monkeypatch.setitem(sys.modules, "IPython.display", SimpleNamespace(display=display))
+    return found
+
+
+def test_a_run_has_one_output_in_a_notebook_and_its_result_is_a_table(outputs, capsys):
+    result = distsgda.train(**SMALL, out=MARKUP, callbacks=[lambda now: now.log(MARKUP, 0.25)])
+    (versions,) = outputs
+    assert any("<progress" in version["text/html"] for version in versions)
+    assert "<progress" not in versions[-1]["text/html"] and not capsys.readouterr().out
+    for page in (versions[-1]["text/html"], result._repr_html_()):
+        assert "<b>" not in page and page.count("&lt;b&gt;[bold]a&amp;b") >= 2
+        assert f"{result.summary['metrics']['stability/argument']:.4g}" in page
+
+
+def test_a_study_has_one_output_in_a_notebook(outputs):
+    distsgda.study(vary={"lr": [0.01, 0.1]}, jobs=0, report=False, **SMALL)
+    (versions,) = outputs
+    assert any("<progress" in version["text/html"] for version in versions)
+    assert "0.01 → 0.1" in versions[-1]["text/plain"]
+
+
+def test_the_header_names_own_rules_and_hooks(capsys):
+    distsgda.train(**SMALL, algorithm=WithHook(ServerStep(1.5)))
+    assert "WithHook + ServerStep, lr" in capsys.readouterr().out
+
+
+def test_sizes_read_as_people_write_them():
+    sizes = [gigabytes(size) for size in (1.2504e12, 1.25e10, 4e9, 6e3)]
+    assert sizes == ["1,250 GB", "12.5 GB", "4 GB", "0.000006 GB"]
