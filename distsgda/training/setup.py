@@ -24,7 +24,7 @@ from distsgda.distributed.compression import ErrorFeedback, TopK, codec_for
 from distsgda.distributed.layout import Layout, choose_layout
 from distsgda.distributed.world import WorldGroup
 from distsgda.engine.draws import Draws
-from distsgda.engine.probe import Probe, take_probe
+from distsgda.engine.probe import Probe, has_keyed_draws, take_probe
 from distsgda.engine.step import LocalStep
 from distsgda.engine.trial import Trial
 from distsgda.errors import InputError
@@ -105,6 +105,8 @@ class Setup:
     costs: CostModel
     identity: dict[str, Any]
     """The data, the code and the settings that define the experiment."""
+    allows_keys: bool
+    """False if the run in `out` began without keyed draws, and so has to go on without."""
 
     def draws(self, replicates: range) -> Draws:
         """The random draws of these replicates, on this process's workers."""
@@ -115,7 +117,7 @@ class Setup:
         self.costs.replicates_that_fit()
         torch.set_num_threads(self.config.threads or self.costs.threads())
         draws = self.draws(range(1))
-        trial = Trial(self.config, self.step, self.shards.table, draws)
+        trial = Trial(self.config, self.step, self.shards.table, draws, self.allows_keys)
         return trial, take_probe(self.config, self.step, self.shards, self.network, draws)
 
     def coverage(self, smallest_shard: int | None = None) -> Coverage:
@@ -137,7 +139,7 @@ def is_setting(value: Any) -> bool:
 def set_up(arguments: TrainingArguments, world: WorldGroup) -> Setup:
     """Build the rule, the problem, the shards of S and S′ and the graph. Bad input stops here."""
     given = arguments.config
-    config, normalize = _with_stored_settings(given, world)
+    config, normalize, allows_keys = _with_stored_settings(given, world)
     lr_source = "given" if given.lr is not None else "data" if config.lr is None else "folder"
     device = _device(config)
     workers = (
@@ -176,7 +178,8 @@ def set_up(arguments: TrainingArguments, world: WorldGroup) -> Setup:
         identity |= {"start": fingerprint(start), "code": fingerprint([problem, rule], False)}
     costs = CostModel(config, layout, step, shards, len(world.local_ranks))
     identity = json.loads(json.dumps(identity))
-    return Setup(config, lr_source, layout, network, step, shards, source.notes, costs, identity)
+    parts = config, lr_source, layout, network, step, shards, source.notes, costs, identity
+    return Setup(*parts, allows_keys)
 
 
 def _hooks(config: Config, rule: Algorithm) -> list[RoundHook]:
@@ -198,21 +201,22 @@ def _hooks(config: Config, rule: Algorithm) -> list[RoundHook]:
     return hooks
 
 
-def _with_stored_settings(config: Config, world: WorldGroup) -> tuple[Config, str | None]:
-    """Unset settings taken from the run in `out`, and the `data.normalize` to read the data with.
+def _with_stored_settings(config: Config, world: WorldGroup) -> tuple[Config, str | None, bool]:
+    """Unset settings from the run in `out`, the `data.normalize` to read with, and `allows_keys`.
 
     What a run chooses for an unset setting may change between releases, and a stored run must not.
     """
     own = stored_run(RunFolder(Path(config.out).expanduser())) if config.out else None
-    chosen = own and [own["identity"], own.get("preprocessing", {}).get("normalize")]
+    preprocessing = own.get("preprocessing", {}) if own else {}
+    chosen = own and [own["identity"], preprocessing.get("normalize"), has_keyed_draws(own)]
     found = next(filter(None, world.gather(chosen)), None)
     if found is None:
-        return config, config.data.normalize
-    identity, normalize = found
+        return config, config.data.normalize, True
+    identity, normalize, keyed = found
     unset = [key for key in ("workers", "lr", "average") if getattr(config, key) is None]
     config = replace(config, **{key: identity.get(key) for key in unset})
     given = config.data.normalize or identity.get("data.normalize")
-    return replace(config, data=replace(config.data, normalize=given)), given or normalize
+    return replace(config, data=replace(config.data, normalize=given)), given or normalize, keyed
 
 
 def _problem_and_data(
