@@ -44,6 +44,8 @@ class StabilityMeter:
         """`lap(activity)` is told when mixing or measuring ends."""
         self.groups, self.layout, self.chunks, self.lap = groups, groups.layout, chunks, lap
         self.start, self.layers = functional.start, functional.layers()
+        self.origin = functional.start
+        """What `distance_from_start` is from. `start_from` makes it [replicates, 1, columns]."""
         self.names, self.scratch = round_metrics(functional, self.layout), Scratch(self.start)
         held = len(self.layout.held)
         self.norm_counts = [held, held, 1, len(self.layers)]
@@ -125,7 +127,7 @@ class StabilityMeter:
         mean = self.scratch("mean", *unmixed.shape[:2], 1, unmixed.shape[3])
         twin = self.scratch("twin", *mixed[0].shape) if groups.shadow else mixed[-1]
         mean_difference = mixed[0] if self.chunks.equal else mean
-        start = self.start[columns]
+        start = self.origin[..., columns]
         unmixed_z, mixed_z, mean_z = (tensor[..., :width] for tensor in (unmixed, mixed[0], mean))
         layers = [
             (
