@@ -223,6 +223,8 @@ def set_states(generators: Iterable[Generator], states: Iterable[Any]) -> None:
 
 def _comparable(state: Any) -> Any:
     """States hold arrays and tensors, which `==` would compare entry by entry."""
+    if isinstance(state, tuple) and isinstance(state[0], int):  # Python's, of 625 numbers.
+        return state
     if isinstance(state, dict | tuple | list):
         return tuple(map(_comparable, state.values() if isinstance(state, dict) else state))
     return np.asarray(state).tobytes() if hasattr(state, "shape") else state

@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from distsgda.algorithms.algorithm import Algorithm, Point, Step
+from distsgda.errors import InputError
 
+PHASES = ("before_steps", "before_mixing", "after_mixing")
 STEPS_PER_TRANSFER = 200
 """How many iterates are summed in the run's own precision before they move to float64."""
 
@@ -49,8 +51,8 @@ class Round:
 
     number: int
     """From 1."""
-    state: Mapping[str, Tensor]
-    """The hooks' state by name, with `"z"` and the whole `"message"`. Change it in place."""
+    state: dict[str, Tensor]
+    """The hooks' state by name, with `"z"` and the whole `"message"`. An assignment copies."""
     workers: Tensor
     """The indices of the workers that this process holds."""
     worker_count: int
@@ -58,8 +60,11 @@ class Round:
     """Which columns of z belong to y."""
     rates: Callable[[], NDArray[np.float64]]
     """`rates()`: the learning rates of x and y in this round, as [local steps, 2]."""
-    uniform: Callable[[int], Tensor]
-    """`uniform(count)`: this round's [replicates, count] draws, alike for all workers and twins."""
+    uniform: Callable[..., Tensor]
+    """`uniform(count)`: this round's [replicates, count] draws, alike for all workers and twins.
+
+    With `per_worker=True` each worker has its own, as [replicates, workers held, count].
+    """
     mix: Callable[..., Tensor]
     """`mix(tensor)`: W times a tensor, by one more exchange, which counts in `bytes_sent`."""
     mean: Callable[[Tensor], Tensor]
@@ -91,6 +96,17 @@ class RoundHook:
     changes_models: ClassVar[bool] = True
     """False if `after_mixing` leaves z alone. Large models are then mixed chunk by chunk."""
 
+    def __init_subclass__(cls) -> None:
+        for name in vars(cls).keys() - PHASES:
+            if name.startswith(("before_", "after_")) and callable(getattr(cls, name)):
+                raise InputError(
+                    f"{cls.__name__}.{name} would never be called: a round hook's methods are "
+                    f"{', '.join(PHASES)} and local_step. Start a helper's name with _."
+                )
+
+    def __str__(self) -> str:
+        return type(self).__name__
+
     def before_steps(self, round: Round) -> None:
         """Act at the start of a round."""
 
@@ -120,6 +136,12 @@ class RoundHook:
 def overrides(hook: RoundHook, method: str) -> bool:
     """Whether a hook does anything in this method."""
     return getattr(type(hook), method) is not getattr(RoundHook, method)
+
+
+def has_user_code(hook: RoundHook) -> bool:
+    """Whether a hook, or the rule that it calls, is defined outside this package."""
+    code = hook.rule if isinstance(hook, EndRound) else hook
+    return not type(code).__module__.startswith("distsgda.")
 
 
 class RunningAverage(RoundHook):
@@ -203,6 +225,9 @@ class EndRound(RoundHook):
 
     def __init__(self, rule: Algorithm) -> None:
         self.rule = rule
+
+    def __str__(self) -> str:
+        return f"{type(self.rule).__name__}.end_round"
 
     def after_mixing(self, round: Round) -> None:
         round.update(lambda z, state: self.rule.end_round(z, state, round.number))

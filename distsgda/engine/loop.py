@@ -22,6 +22,8 @@ class Engine:
     """As `engine=` takes it."""
     reason: str | None = None
     """Why a quicker engine could not be used."""
+    watched: Trial | None = None
+    """The trial that is repeated after each round, if the step's result could change."""
 
     @property
     def is_stacked(self) -> bool:

@@ -42,9 +42,7 @@ def take_probe(
     rows = shards.rows[0, 0, : min(size, ROWS)]
     batch = shards.table.take(torch.from_numpy(rows))
     keys = randomness.keys(0, randomness.Stream.EVALUATION, np.arange(len(rows)))
-    noise = (
-        [problem.noise.draw(keys, functional.dtype).to(functional.device)] if problem.noise else []
-    )
+    noise = functional.noise(keys)
     steps = [
         (shards.table.take(drawn[0][0, : draws.batch_sizes[0]]), given.of(0))
         for drawn, given in draws.between(0, STEPS)

@@ -10,16 +10,13 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from distsgda import seeding
-from distsgda.config import Config
 from distsgda.data.rows import Rows
 from distsgda.engine.draws import Draw, Draws
-from distsgda.engine.hook_runner import try_hooks
 from distsgda.engine.kernel_cache import cache_folder
 from distsgda.engine.stack import RULE_STATE, Z
 from distsgda.engine.step import LocalStep
 from distsgda.errors import InputError
 from distsgda.problems.checks import require_use_of_arguments
-from distsgda.problems.fingerprint import PythonState
 from distsgda.seeding import global_state, seed_globals
 
 LEAST_RATES = (0.01, 0.007)
@@ -39,7 +36,7 @@ class Trial:
     """
 
     @cache_folder()  # Users' code may import torch's compiler, as activation checkpointing does.
-    def __init__(self, config: Config, step: LocalStep, table: Rows, draws: Draws) -> None:
+    def __init__(self, step: LocalStep, table: Rows, draws: Draws) -> None:
         self.step, self.table, self.size = step, table, draws.batch_sizes[0]
         self.seed = draws.loss_seeds(1)[0]
         (first,), self.draw = draws.between(0, 1), self.second_draw(draws)
@@ -64,7 +61,6 @@ class Trial:
             self.require_same_again()
         if not self.may_change:
             del self._first  # Nothing asks again, and it is as large as a replica.
-        self._check_hooks(config)
         self._point_out_missing_gradients(first.given.rates)
 
     @staticmethod
@@ -167,16 +163,6 @@ class Trial:
                 tensors = [tensor + 1e-6 for tensor in tensors]
             moved += tensors
         return moved
-
-    def _check_hooks(self, config: Config) -> None:
-        """They act on each side in turn, outside the seeded loop."""
-        earlier = global_state(), PythonState(self.step.hooks).digest
-        try_hooks(config, self.step, self.before, rounds=[1])
-        if (global_state(), PythonState(self.step.hooks).digest) != earlier:
-            raise InputError(
-                "The algorithm's end_round or a round hook draws random numbers or keeps values in "
-                "Python, which would tell twins apart: keep such values in the state."
-            )
 
 
 def _identical(found: Tensor, expected: Tensor) -> bool:

@@ -1,4 +1,7 @@
-"""Communication topologies: the mixing matrix W of each round, and its spectral constant λ."""
+"""Communication topologies: the mixing matrix W of each round, and its spectral constant λ.
+
+`distributed/communicators.py` applies W.
+"""
 
 from distsgda.topology.networks import Network, build, count_workers
 

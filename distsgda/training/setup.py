@@ -108,7 +108,7 @@ class Setup:
         self.costs.replicates_that_fit()
         torch.set_num_threads(self.config.threads or self.costs.threads())
         draws = self.draws(range(1))
-        trial = Trial(self.config, self.step, self.shards.table, draws)
+        trial = Trial(self.step, self.shards.table, draws)
         return trial, take_probe(self.config, self.step, self.shards, self.network, draws)
 
     def coverage(self, smallest_shard: int | None = None) -> Coverage:

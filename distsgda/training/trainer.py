@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -123,10 +124,12 @@ class Trainer:
         """Train a block of rounds on the replicates that are in the stacks."""
         stacks, draws, sent = self.replicas.stacks, self.replicas.draws[replicates], []
         self.hooks.replicates = replicates
+        # Steps that keep values in Python are watched by their engine, and hooks may reach those.
+        watching = nullcontext() if self.engine.watched else self.hooks.requiring_no_python_state()
         collects = gc.isenabled()
         gc.disable()  # The many short-lived views would set off full collections, at 0.1 s each.
         try:
-            with torch.inference_mode(self.engine.name != "loop"):
+            with torch.inference_mode(self.engine.name != "loop"), watching:
                 self.stability.begin(len(rounds), len(replicates))
                 by_round = draws.by_round(rounds, stacks[0].draws)
                 for round, batches in zip(rounds, by_round, strict=True):

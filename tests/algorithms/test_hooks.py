@@ -95,8 +95,43 @@ class Declares(RoundHook):
 
 
 class DrawsItself(RoundHook):
+    def __init__(self, when):
+        self.when = when
+
+    def before_steps(self, round):
+        if round.number == self.when:
+            round.state["z"].add_(torch.rand(()))
+
+
+class Remembers(DrawsItself):
+    def before_steps(self, round):
+        if round.number == self.when:
+            self.anchor = round.state["z"].clone()
+
+
+class SetsUndeclared(RoundHook):
     def after_mixing(self, round):
-        round.state["z"].add_(torch.rand(()))
+        round.state["anchor"] = round.state["z"]
+
+
+class Shakes(RoundHook):
+    def after_mixing(self, round):
+        round.state["z"] = round.state["z"] + round.uniform(2, per_worker=True)
+
+
+def test_assigned_state_lasts_and_each_worker_can_draw_its_own_numbers():
+    z = np.zeros_like(MEANS)
+    for round in range(1, ROUNDS + 1):
+        keys = randomness.keys(0, randomness.Stream.HOOKS, 0, round, np.arange(2))
+        own = randomness.uniform(randomness.fold(keys, np.arange(WORKERS)[:, None]))
+        z = RING @ local_steps(z, 3) + own
+    assert len(np.unique(own)) == own.size
+    assert_ends_at(train(Shakes(), topology="ring", local_steps=3), z, rows_a_round=2 * WORKERS)
+
+
+def test_a_misspelt_method_is_refused():
+    with pytest.raises(InputError, match=r"Late\.after_mix would never be called"):
+        type("Late", (RoundHook,), {"after_mix": lambda self, round: None})
 
 
 @pytest.mark.parametrize(
@@ -104,7 +139,11 @@ class DrawsItself(RoundHook):
     [
         (Declares(z=HookState()), {}, "'z': the name is taken"),
         (Declares(count=HookState(3, start="model")), {}, "state 'count' cannot be"),
-        (DrawsItself(), {}, "round hook draws random numbers"),
+        (DrawsItself(when=1), {}, "DrawsItself draws random numbers"),
+        (DrawsItself(when=3), {}, "DrawsItself draws random numbers"),
+        (Remembers(when=1), {}, "Remembers keeps values in Python"),
+        (Remembers(when=3), {}, "Remembers keeps values in Python"),
+        (SetsUndeclared(), {}, "declare it as a HookState"),
         (ClientSampling(2), {"compression": "bfloat16"}, "cannot go with compression"),
         (ServerStep, {}, "instances of distsgda.RoundHook"),
     ],
