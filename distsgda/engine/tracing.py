@@ -78,8 +78,8 @@ def trace_step(step: Callable[..., Any], leaves: list[Tensor], *others: Any) -> 
 
 
 def tidied(graph: GraphModule) -> GraphModule:
-    # Batch norm updates its running statistics, though its schema does not say so.
     """The graph without its dead code, recompiled."""
+    # Batch norm updates its running statistics, though its schema does not say so.
     graph.graph.eliminate_dead_code(
         lambda node: node.is_impure() or (node.target in BATCH_NORMS and node.args[5] is True)
     )
