@@ -20,6 +20,7 @@ import torch
 
 from distsgda.errors import PeerError
 from distsgda.metrics.stability import Series
+from distsgda.training import openmp
 from distsgda.training.global_state import STOP_SIGNALS
 from distsgda.training.replicas import Replicas
 
@@ -120,7 +121,8 @@ class Lanes:
 
 def _another_thread_may_compute() -> bool:
     """OpenBLAS stops its threads for a fork, and deadlocks if they are in a product just then."""
-    others = {thread.ident for thread in threading.enumerate()} - {threading.get_ident()}
+    others = {thread.ident for thread in threading.enumerate() if thread.name != openmp.THREAD_NAME}
+    others -= {threading.get_ident()}
     for frame in (frame for ident, frame in sys._current_frames().items() if ident in others):
         package = frame.f_globals.get("__name__", "").partition(".")[0]
         # The standard library calls a thread's own target from a method named `run`.
