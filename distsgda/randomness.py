@@ -5,9 +5,14 @@ draws, in any order, and a resumed run has no generator state to restore.
 """
 
 from enum import IntEnum, unique
+from itertools import zip_longest
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 Keys = NDArray[np.uint64]
 
@@ -55,6 +60,17 @@ def fold(parent: Keys, *coordinates: ArrayLike) -> Keys:
         parent *= FACTORS[2]
         parent ^= parent >> SHIFTS[2]
     return parent
+
+
+def fold_on_device(keys: "Tensor", coordinates: "Tensor") -> "Tensor":
+    """`fold` in torch, whose integers have a sign that its shifts would copy."""
+    golden, *factors = (int(factor.view(np.int64)) for factor in FACTORS)
+    bits = keys + (coordinates + 1) * golden
+    for shift, factor in zip_longest(map(int, SHIFTS), factors):
+        bits ^= (bits >> shift) & (2 ** (64 - shift) - 1)
+        if factor:
+            bits *= factor
+    return bits
 
 
 def uniform(source: Keys) -> NDArray[np.float64]:

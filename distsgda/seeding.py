@@ -161,7 +161,7 @@ def preserved_globals() -> Iterator[None]:
     Runs in several threads take turns, since torch's tracer and settings are process-wide too.
     """
     with _one_run:
-        of_gpu = _gpu_generators()
+        of_gpu = torch.cuda.default_generators  # Of every GPU, since the run may pick another.
         states, gpu_states = get_states(GLOBAL), get_states(of_gpu)
         outer = _this.own
         _this.own = _OwnGenerators() if outer or other_threads() else None

@@ -68,7 +68,7 @@ class Gan(nn.Module):
         return (pixels.view(-1, 784) / 127.5 - 1,)
 
     def forward(self, images):
-        fakes = self.primal(torch.randn(len(images), 128))
+        fakes = self.primal(torch.randn(len(images), 128, device=images.device))
         real, fake = self.dual(torch.cat([images, fakes])).chunk(2)
         return -softplus(-real).mean() - softplus(fake).mean()
 
@@ -76,7 +76,7 @@ class Gan(nn.Module):
 class Worker:
     def __init__(self, problem, data, index, twin, args):
         torch.manual_seed(0)
-        self.model, self.args, self.index = problem(data), args, index
+        self.model, self.args, self.index = problem(data).to(args.device), args, index
         order = torch.randperm(len(data[0]))
         rows = order[index * args.samples : (index + 1) * args.samples]
         if twin:
@@ -89,8 +89,11 @@ class Worker:
         self.optimizer = torch.optim.SGD(groups, lr=problem.lr)
 
     def local_round(self, round_):
-        torch.default_generator.manual_seed(round_ * 4096 + self.index)
-        for rows in torch.randint(self.args.samples, (self.args.local_steps, self.args.batch)):
+        args = self.args
+        generators = [torch.default_generator, *torch.cuda.default_generators]
+        for generator in generators:
+            generator.manual_seed(round_ * 4096 + self.index)
+        for rows in torch.randint(args.samples, (args.local_steps, args.batch), device=args.device):
             self.optimizer.zero_grad()
             self.model(*(column[rows] for column in self.shard)).backward()
             self.optimizer.step()
@@ -166,8 +169,6 @@ def main():
     problem = {"auc": Auc, "gan": Gan}[args.problem]
     layout = across_processes if "RANK" in os.environ else in_one_process
     data = [column.to(args.device) for column in problem.load(args.root)]
-    if args.device != "cpu":
-        torch.set_default_device(args.device)
     m, run_round = layout(problem, data, args)
     float(run_round(0))
     start = time.perf_counter()

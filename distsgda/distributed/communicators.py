@@ -210,8 +210,16 @@ class WorkerMap:
         rows, columns = matrix.shape
         self.rows, replicates = rows, len(like)
         self.weight = float(matrix.sum()) if rows == columns == 1 else None
+        self.edges: list[tuple[Tensor, ...]] = []
         if like.is_cuda and rows * columns <= DENSE_ENTRIES:
             self.matrix = torch.from_numpy(matrix.toarray()).to(like).expand(replicates, -1, -1)
+            return
+        if like.is_cuda:  # Its sparse product adds in no fixed order, which would part the twins.
+            entries = matrix.tocoo()
+            parts = entries.row.astype(np.int64), entries.col.astype(np.int64), entries.data
+            ours, theirs, weights = (torch.as_tensor(part, device=like.device) for part in parts)
+            pieces = (part.split(rows) for part in (ours, theirs, weights.to(like)[:, None]))
+            self.edges = [*zip(*pieces, strict=True)]
             return
         # One diagonal block for each replicate makes it a single product.
         blocks = np.arange(replicates)[:, None]
@@ -232,6 +240,11 @@ class WorkerMap:
             if add:
                 return out.add_(source, alpha=self.weight)
             return torch.mul(source, self.weight, out=out)
+        if self.edges:
+            out = out if add else out.zero_()
+            for ours, theirs, weights in self.edges:
+                out.index_add_(1, ours, source.index_select(1, theirs).mul_(weights))
+            return out
         if self.matrix.is_sparse_csr:
             out.flatten(0, 1).addmm_(self.matrix, source.flatten(0, 1), beta=int(add))
             return out

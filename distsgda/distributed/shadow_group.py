@@ -60,9 +60,13 @@ class ProcessGroups:
         return held
 
 
+def gather_gpus(world: WorldGroup, device: torch.device) -> list[str | None]:
+    """The identity of each rank's GPU, or None for a rank without one."""
+    is_gpu = device.type == "cuda"
+    return world.gather(str(torch.cuda.get_device_properties(device).uuid) if is_gpu else None)
+
+
 def choose_backend(world: WorldGroup, device: torch.device) -> str:
     """NCCL if every rank has a GPU of its own, since it refuses two ranks on one, and else gloo."""
-    cards = world.gather(
-        device.type == "cuda" and str(torch.cuda.get_device_properties(device).uuid)
-    )
-    return "nccl" if all(cards) and len(set(cards)) == len(cards) else "gloo"
+    gpus = gather_gpus(world, device)
+    return "nccl" if all(gpus) and len(set(gpus)) == len(gpus) else "gloo"

@@ -141,14 +141,14 @@ class Draws:
             return []
         keys = randomness.fold(self.keys[Stream.NOISE], samples)
         batches = np.split(keys, self.step.batches, axis=-1)
-        return [functional.problem.noise.draw(each, functional.dtype) for each in batches]
+        return [noise for each in batches for noise in functional.noise(each)]
 
     def _rule_noise(self, steps: NDArray[np.int64]) -> list[Tensor]:
         functional = self.step.functional
         if not self.step.rule.needs_noise:
             return []
         keys = randomness.fold(self.keys[Stream.RULE_NOISE][:, 0], steps[:, None])
-        noise = Normal(functional.trained.size).draw(keys, functional.dtype)
+        noise = Normal(functional.trained.size).draw(keys, functional.dtype, functional.device)
         return [*functional.trained.views(noise).values()]
 
     def _step_keys(self, steps: NDArray[np.int64]) -> list[NDArray[np.int64]]:

@@ -4,6 +4,7 @@ A compiler does this for itself. No rewrite changes a value.
 """
 
 import copy
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -39,6 +40,11 @@ class _Folder:
     def __init__(self, module: GraphModule) -> None:
         self.module, self.graph = module, module.graph
         self.constants: dict[Node, Tensor] = {}
+        if not self.graph.find_nodes(op="placeholder")[0].meta["val"].is_cpu:
+            # A tensor that the loss closes over is then copied to the GPU once, and not each step.
+            for node in self.graph.find_nodes(op="get_attr"):
+                if (value := attrgetter(node.target)(module)).is_cpu:
+                    self.constants[node] = value.detach()
         self.changing: set[Node] = set()
         """A tensor that is written to must be made anew in each step, and share no memory."""
         for node in self.graph.nodes:

@@ -7,7 +7,6 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -30,20 +29,10 @@ def _hashes(keys: Tensor, draw: int, count: int) -> Tensor:
     """[*keys.shape, count] integers of 64 random bits."""
     places = draw * MOST_ENTRIES, draw * MOST_ENTRIES + count
     if not keys.is_cpu:
-        return fold_on_device(keys[..., None], torch.arange(*places, device=keys.device))
+        coordinates = torch.arange(*places, device=keys.device)
+        return randomness.fold_on_device(keys[..., None], coordinates)
     folded = randomness.fold(keys.numpy().view(np.uint64)[..., None], np.arange(*places))
     return torch.from_numpy(folded.view(np.int64))
-
-
-def fold_on_device(keys: Tensor, coordinates: Tensor) -> Tensor:
-    """`randomness.fold` in torch, whose integers have a sign that its shifts would copy."""
-    golden, *factors = (int(factor.view(np.int64)) for factor in randomness.FACTORS)
-    bits = keys + (coordinates + 1) * golden
-    for shift, factor in zip_longest(map(int, randomness.SHIFTS), factors):
-        bits ^= (bits >> shift) & (2 ** (64 - shift) - 1)
-        if factor:
-            bits *= factor
-    return bits
 
 
 def _uniform(keys: Tensor, draw: int, count: int) -> Tensor:

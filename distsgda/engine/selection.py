@@ -15,6 +15,7 @@ from torch.fx import GraphModule
 from distsgda._torch import pytree
 from distsgda.distributed.world import WorldGroup
 from distsgda.engine.compiled import compile_kernel, has_compiler
+from distsgda.engine.cuda_graphs import CudaGraphEngine
 from distsgda.engine.draws import Draws
 from distsgda.engine.folding import folded
 from distsgda.engine.inplace import InPlaceEngine
@@ -24,7 +25,7 @@ from distsgda.engine.stack import Stack
 from distsgda.engine.step import LocalStep, assign
 from distsgda.engine.tracing import Untraceable, trace_step, transforming
 from distsgda.engine.trial import Trial
-from distsgda.engine.vectorised import CudaGraphEngine, VectorisedEngine, vectorise
+from distsgda.engine.vectorised import VectorisedEngine, vectorise
 from distsgda.errors import InputError
 
 LARGE_MODEL = 100_000
@@ -100,17 +101,26 @@ class EngineSelector:
         engine = VectorisedEngine(lean, self.stacks, self.table)
         if wanted == "compiled" or (wanted == "auto" and repays):
             try:
-                return self._everywhere(lambda: self._compiled(kernel))
+                return self._replayed(self._everywhere(lambda: self._compiled(kernel)))
             except Untraceable as obstacle:
                 if wanted == "compiled":
                     raise
                 _because(obstacle, engine)
         # Twice, since a step that wrote to a folded constant would be right the first time.
         self._everywhere(lambda: self._checked(self._checked(engine)))
-        if on_cpu:
+        return self._replayed(engine)
+
+    def _replayed(self, engine: Engine) -> Engine:
+        """On a GPU, the engine as a CUDA graph if it can be one. Both give the same bits."""
+        if self.step.functional.device.type == "cpu":
             return engine
-        first_round = list(self.draws.between(0, self.draws.config.local_steps))
-        return CudaGraphEngine(engine, self.stacks, first_round, self.draws)
+        try:
+            return self._everywhere(
+                lambda: self._checked(CudaGraphEngine(engine, self.example, self.draws))
+            )
+        except Untraceable as obstacle:
+            self._reset()
+            return _because(obstacle, engine)
 
     def _trace(self) -> GraphModule:
         if self.trial.obstacle:
@@ -137,9 +147,12 @@ class EngineSelector:
             if not self.trial.accepts(first):
                 raise Untraceable("its fast form gives another result than the plain one")
         finally:
-            for stack in self.stacks:
-                stack.reset()
+            self._reset()
         return engine
+
+    def _reset(self) -> None:
+        for stack in self.stacks:
+            stack.reset()
 
     def _everywhere(self, attempt: Callable[[], Any]) -> Any:
         """The attempt's result if it succeeds on all ranks."""

@@ -1,4 +1,4 @@
-"""The vectorised engine, which steps a whole stack with each operation, and its CUDA graph."""
+"""The vectorised engine, which steps a whole stack with each operation."""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -100,32 +100,3 @@ def _pruned(graph: GraphModule) -> GraphModule:
         if node.target in reshapes and node.meta["val"].shape == node.args[0].meta["val"].shape:
             node.replace_all_uses_with(node.args[0])
     return tidied(graph)
-
-
-class CudaGraphEngine(Engine):
-    """Replays a round's steps as one CUDA graph, whose draws lie in tensors that are refilled."""
-
-    name = "vectorised"
-
-    def __init__(
-        self, engine: VectorisedEngine, stacks: Sequence[Stack], example: list[Draw], draws: Draws
-    ) -> None:
-        fixed = pytree.tree_map(torch.clone, example)
-        self.inputs = pytree.tree_leaves(fixed)
-        self.engine = engine
-        # Libraries allocate on their first call, which may not happen during capture.
-        warm_up = torch.cuda.Stream()
-        warm_up.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(warm_up):
-            engine.local_steps(fixed, draws, round=1)
-        torch.cuda.current_stream().wait_stream(warm_up)
-        self.graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self.graph):
-            engine.local_steps(fixed, draws, round=1)
-        for stack in stacks:
-            stack.reset()
-
-    def local_steps(self, steps: Iterable[Draw], draws: Draws, round: int) -> None:
-        for fixed, drawn in zip(self.inputs, pytree.tree_leaves(list(steps)), strict=True):
-            fixed.copy_(drawn)
-        self.graph.replay()

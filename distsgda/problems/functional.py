@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import accumulate, pairwise, starmap
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from distsgda.algorithms import Point
 from distsgda.errors import InputError, raise_if_out_of_memory
+from distsgda.problems.devices import OnDevice, keep_recurrent_layers_from_cudnn
 from distsgda.problems.fingerprint import Fingerprint, PythonState
 from distsgda.problems.players import Players, can_be_mixed, holding, tensors_of, trained_tensors
 from distsgda.problems.precision import DefaultDtype
@@ -82,6 +83,10 @@ class FunctionalProblem:
         """What all replicas share: frozen parameters, and buffers that cannot be averaged."""
         self._generators = private_generators(self.fingerprint().objects.values())
         self._default_dtype, self._is_running = DefaultDtype(dtype), False
+        self._on_device: AbstractContextManager[Any] = nullcontext()
+        if device.type != "cpu":
+            self._on_device = OnDevice(device)
+            keep_recurrent_layers_from_cudnn(players)
         self.with_gradient: set[str] = set()
         """The players, of "x" and "y", that got a gradient in some call of `field`."""
 
@@ -192,7 +197,7 @@ class FunctionalProblem:
     def noise(self, keys: Keys) -> list[Tensor]:
         """The loss's arguments after the batch: a draw for each key, if the problem has noise."""
         noise = self.problem.noise
-        return [] if noise is None else [noise.draw(keys, self.dtype).to(self.device)]
+        return [] if noise is None else [noise.draw(keys, self.dtype, self.device)]
 
     def _call(
         self, function: Callable[..., Any], z: Point, buffers: Tensors, *arguments: Any
@@ -212,13 +217,14 @@ class FunctionalProblem:
         """The context for users' code, with the run's generators and default dtype in this thread.
 
         Tensors that a function makes, as by torch.randn or from integers, take the run's dtype.
+        They take its device too, as do those that it closes over.
         """
         if self._is_running:
             yield
             return
         self._is_running = True
         try:
-            with self.precision(), run_generators(), self._default_dtype.applied():
+            with self.precision(), run_generators(), self._on_device, self._default_dtype.applied():
                 yield
         finally:
             self._is_running = False

@@ -18,7 +18,7 @@ _RANDOM = {torch.rand, torch.randn}
 _FROM_TENSORS = {torch.tensor, torch.full, torch.arange, torch.linspace, torch.logspace}
 """They take a `dtype`, and may be given tensors in place of numbers."""
 _CASTS = {Tensor.float, Tensor.double, Tensor.type, Tensor.cfloat, Tensor.cdouble}  # type: ignore[attr-defined]
-_BACKWARD = {torch.autograd.grad, torch.autograd.backward, Tensor.backward}
+BACKWARD = {torch.autograd.grad, torch.autograd.backward, Tensor.backward}
 """They run users' code again, as for activation checkpointing."""
 
 
@@ -48,7 +48,7 @@ class DefaultDtype(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func in _BACKWARD:
+        if func in BACKWARD:
             return _torch.call_within_mode(self, func, types, args, kwargs)
         # While tracing, torch works out a result's dtype in Python, and must find the true one.
         self._reported = self._unwanted[0]

@@ -76,11 +76,19 @@ class Noise:
     def __init__(self, *shape: int) -> None:
         self.shape = shape
 
-    def draw(self, keys: randomness.Keys, dtype: torch.dtype) -> Tensor:
+    def draw(
+        self, keys: randomness.Keys, dtype: torch.dtype, device: torch.device | None = None
+    ) -> Tensor:
         """One draw for each key: a tensor of the shape [*keys.shape, *self.shape]."""
-        entries = randomness.fold(keys[..., None], np.arange(math.prod(self.shape)))
-        values = self.from_uniform(torch.from_numpy(randomness.uniform(entries)))
-        return values.to(dtype).reshape(*keys.shape, *self.shape)
+        count = math.prod(self.shape)
+        if device is None or device.type == "cpu":
+            entries = randomness.fold(keys[..., None], np.arange(count))
+            values = torch.from_numpy(randomness.uniform(entries))
+        else:
+            parents = torch.as_tensor(keys.view(np.int64), device=device)[..., None]
+            bits = randomness.fold_on_device(parents, torch.arange(count, device=device))
+            values = ((bits >> 12) & (2**52 - 1)).double().add_(0.5).mul_(2.0**-52)
+        return self.from_uniform(values).to(dtype).reshape(*keys.shape, *self.shape)
 
     def from_uniform(self, values: Tensor) -> Tensor:
         """The inverse of the distribution function."""

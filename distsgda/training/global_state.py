@@ -1,4 +1,4 @@
-"""The process-wide state that a run sets and gives back: threads, determinism and signals."""
+"""The process-wide state that a run sets and gives back: threads, precision and signals."""
 
 import ctypes
 import os
@@ -6,8 +6,8 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 
 import torch
 import torch.utils.deterministic
@@ -27,7 +27,13 @@ OMP_PAUSE_SOFT = 1
 @contextmanager
 def repeatable(device: str = "cpu") -> Iterator[None]:
     """Apply the process-wide settings of a run, and restore the caller's at the end."""
-    with preserved_globals(), _deterministic(device):  # Runs in threads take turns in the first.
+    with ExitStack() as stack:
+        if device != "cpu" and torch.cuda.is_available():
+            # This also starts CUDA, which makes the generators that are restored.
+            stack.enter_context(torch.cuda.device(torch.cuda.current_device()))
+        stack.enter_context(preserved_globals())  # Runs in several threads take turns from here.
+        stack.enter_context(_deterministic(device))
+        stack.enter_context(_full_precision())
         yield
 
 
@@ -35,20 +41,54 @@ def repeatable(device: str = "cpu") -> Iterator[None]:
 def _deterministic(device: str) -> Iterator[None]:
     """Deterministic algorithms, with the caller's threads and settings restored at the end."""
     cublas = {} if device == "cpu" else {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}  # Or it varies.
-    threads = torch.get_num_threads()
-    mode = torch.get_deterministic_debug_mode()
-    fills = torch.utils.deterministic.fill_uninitialized_memory  # type: ignore[attr-defined]
+    threads, mode = torch.get_num_threads(), torch.get_deterministic_debug_mode()
     # Both modes pick torch's deterministic kernels. The few CPU operations without one repeat
     # all the same unless their indices collide, so they are let through.
     torch.set_deterministic_debug_mode("warn" if device == "cpu" else "error")
-    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     try:
-        with torch.enable_grad(), variables(cublas):
+        with (
+            torch.enable_grad(),
+            variables(cublas),
+            _set([torch.utils.deterministic], "fill_uninitialized_memory", False),
+            _set([torch.backends.cudnn], "benchmark", False),  # It picks kernels by a clock.
+        ):
             yield
     finally:
         torch.set_num_threads(threads)
         torch.set_deterministic_debug_mode(mode)
-        torch.utils.deterministic.fill_uninitialized_memory = fills  # type: ignore[attr-defined]
+
+
+@contextmanager
+def _full_precision() -> Iterator[None]:
+    """float32 with all its digits. By default a GPU convolves in TF32, which keeps three."""
+    cudnn, mkldnn = torch.backends.cudnn, torch.backends.mkldnn
+    operations = [torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn]  # type: ignore[attr-defined]
+    operations += [mkldnn.matmul, mkldnn.conv, mkldnn.rnn]  # type: ignore[attr-defined]
+    # torch keeps older switches too, and refuses to read them if the two kinds disagree.
+    matmul, convolution = "highest", True
+    with suppress(RuntimeError):
+        matmul = torch.get_float32_matmul_precision()
+    with suppress(RuntimeError):
+        convolution = cudnn.allow_tf32
+    with _set(operations, "fp32_precision", "ieee"):
+        torch.set_float32_matmul_precision("highest")
+        cudnn.allow_tf32 = False
+        try:
+            with _set(operations, "fp32_precision", "ieee"):
+                yield
+        finally:
+            torch.set_float32_matmul_precision(matmul)
+            cudnn.allow_tf32 = convolution
+
+
+@contextmanager
+def _set(owners: Sequence[object], name: str, value: object) -> Iterator[None]:
+    """Give an attribute of several objects a value, for the length of a block."""
+    with ExitStack() as stack:
+        for owner in owners:
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+        yield
 
 
 @contextmanager

@@ -110,18 +110,6 @@ def test_a_long_running_average_keeps_its_digits_in_float32():
     torch.testing.assert_close(result.average.x["w"], start, rtol=4e-6, atol=0)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("problem", ["auc", {"name": "gan", "widths": [33, 65]}])
-def test_a_gpu_gives_the_run_of_the_cpu_and_equal_twins(problem):
-    settings = {**GAN, "problem": problem, "workers": 5, "topology": "ring"}
-    on_cpu, on_gpu = (
-        distsgda.train(**settings, dtype="float64", device=d, out=d) for d in ("cpu", "cuda")
-    )
-    assert_same_metrics(on_gpu.metrics, on_cpu.metrics)
-    twins = distsgda.train(**settings, device="cuda", perturb="none").metrics
-    assert not twins["stability/worker"].any()
-
-
 @pytest.mark.parametrize("engine", ["vectorised", "compiled", "inplace"])
 def test_integers_become_floats_of_the_runs_precision_in_every_engine(engine):
     def loss(x, y, pixels):

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import distsgda
 from distsgda import randomness
-from distsgda.engine.keyed import KeyedDraws, fold_on_device
+from distsgda.engine.keyed import KeyedDraws
 from distsgda.engine.tracing import Untraceable
 
 COUNT = 100_000
@@ -82,7 +82,7 @@ def test_a_keyed_draw_has_the_distribution_of_torchs_own(name):
 
 def test_a_gpus_arithmetic_gives_the_cpus_keys():
     keys = randomness.keys(0, randomness.Stream.TORCH, np.arange(100))
-    found = fold_on_device(torch.from_numpy(keys.view(np.int64)), torch.arange(100) << 40)
+    found = randomness.fold_on_device(torch.from_numpy(keys.view(np.int64)), torch.arange(100) << 40)
     assert (found.numpy().view(np.uint64) == randomness.fold(keys, np.arange(100) << 40)).all()
 
 

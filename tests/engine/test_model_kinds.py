@@ -3,54 +3,10 @@
 import model_zoo as zoo
 import pytest
 import torch
+from model_zoo import PLAIN_ONLY, RANDOM, TRACEABLE, assert_right, assert_twins_equal
 from support import assert_same_metrics, on_ranks, stability
 
 from distsgda import InputError
-
-TRACEABLE = [
-    zoo.convolution,
-    zoo.batch_norm,
-    zoo.eval_mode,
-    zoo.frozen_and_tied,
-    zoo.spectral_norm,
-    zoo.gradient_penalties,
-    zoo.separate_primal_loss,
-    zoo.strided_gradients_and_constants,
-    zoo.activation_checkpoint,
-    zoo.data_parallel,
-    zoo.empty_player,
-    zoo.lstm,
-    zoo.attention,
-    zoo.own_buffers,
-]
-PLAIN_ONLY = {
-    zoo.cumulative_batch_norm: "reads the values of tensors",
-    zoo.data_dependent_if: "reads the values of tensors",
-    zoo.boolean_mask: "a shape that depends on the data",
-    zoo.keeps_a_log: "keeps values in Python",
-    zoo.renormalised_sparse_embedding: "in place",
-}
-RANDOM = [
-    zoo.dropout,
-    zoo.torch_randn,
-    zoo.numpy_and_python_random,
-    zoo.private_torch_generator,
-    zoo.private_numpy_and_python_generators,
-]
-
-
-def assert_right(result, expected, tolerance=1e-10):
-    assert result.tensors
-    for name, tensor in result.tensors.items():
-        if not name.startswith("average."):
-            wanted = expected[name].to(tensor.dtype)
-            torch.testing.assert_close(tensor, wanted, rtol=tolerance, atol=tolerance, msg=name)
-    assert_twins_equal(result.metrics)
-
-
-def assert_twins_equal(metrics):
-    assert stability(metrics).size and not stability(metrics).any()
-    assert metrics["distance_from_start"].iloc[-1] > 1e-3
 
 
 @pytest.mark.parametrize("kind", TRACEABLE)

@@ -2,9 +2,11 @@
 
 import copy
 import random
+from collections import OrderedDict
 
 import numpy as np
 import torch
+from support import stability
 from torch import nn
 from torch.nn.functional import cross_entropy, softplus
 from torch.utils.checkpoint import checkpoint
@@ -54,6 +56,8 @@ def plain_loop(problem, data=None):
     """The workers' final average, by the names of `Result.tensors`."""
 
     def own_copy(player):
+        if isinstance(player, nn.DataParallel):  # It would move to a GPU.
+            return nn.Sequential(OrderedDict(module=own_copy(player.module).cpu()))
         if isinstance(player, nn.Module):
             return copy.deepcopy(player).double()
         return nn.ParameterDict(copy.deepcopy(player)).double()
@@ -170,6 +174,25 @@ def strided_gradients_and_constants():
     return Problem(x, {"v": torch.randn(3, 2)}, loss)
 
 
+def new_and_closed_over_tensors():
+    teacher, order = mlp().double().requires_grad_(False), torch.tensor([2, 0, 1])
+
+    def loss(x, y, batch):
+        total, gaps = torch.zeros(()).double(), torch.zeros(len(batch["rows"]), 3).double()
+        gaps[:, order] = x(batch["rows"]) - teacher(batch["rows"].double())
+        total += (gaps @ torch.eye(3).double()).square().mean()
+        return total + versus(x, y, batch) * torch.from_numpy(np.ones(2)).mean()
+
+    return against_linear(mlp(), loss)
+
+
+def pooling():
+    layers = [nn.Conv2d(1, 2, 2, padding=1), nn.AdaptiveAvgPool2d((4, 3))]
+    layers += [nn.ReflectionPad2d(1), nn.Upsample(scale_factor=2, mode="bilinear")]
+    layers += [nn.AdaptiveMaxPool2d(5), nn.Flatten(2), nn.AdaptiveAvgPool1d(4), nn.Flatten()]
+    return against_linear(nn.Sequential(nn.Unflatten(1, (1, 4, 4)), *layers, nn.Linear(8, 3)))
+
+
 def activation_checkpoint():
     def loss(x, y, batch):
         return versus(lambda rows: checkpoint(x, rows, use_reentrant=False), y, batch)
@@ -283,3 +306,51 @@ def private_torch_generator():
 def private_numpy_and_python_generators():
     new, old, python = np.random.default_rng(1), np.random.RandomState(1).rand, random.Random(1)
     return _noisy(lambda: torch.tensor(new.normal(size=16) * old() * python.random()).float())
+
+
+TRACEABLE = [
+    convolution,
+    batch_norm,
+    eval_mode,
+    frozen_and_tied,
+    spectral_norm,
+    gradient_penalties,
+    separate_primal_loss,
+    strided_gradients_and_constants,
+    new_and_closed_over_tensors,
+    pooling,
+    activation_checkpoint,
+    data_parallel,
+    empty_player,
+    lstm,
+    attention,
+    own_buffers,
+]
+PLAIN_ONLY = {
+    cumulative_batch_norm: "reads the values of tensors",
+    data_dependent_if: "reads the values of tensors",
+    boolean_mask: "a shape that depends on the data",
+    keeps_a_log: "keeps values in Python",
+    renormalised_sparse_embedding: "in place",
+}
+RANDOM = [
+    dropout,
+    torch_randn,
+    numpy_and_python_random,
+    private_torch_generator,
+    private_numpy_and_python_generators,
+]
+
+
+def assert_right(result, expected, tolerance=1e-10):
+    assert result.tensors
+    for name, tensor in result.tensors.items():
+        if not name.startswith("average."):
+            wanted = expected[name].to(tensor.dtype)
+            torch.testing.assert_close(tensor, wanted, rtol=tolerance, atol=tolerance, msg=name)
+    assert_twins_equal(result.metrics)
+
+
+def assert_twins_equal(metrics, moved=1e-3):
+    assert stability(metrics).size and not stability(metrics).any()
+    assert metrics["distance_from_start"].iloc[-1] > moved
