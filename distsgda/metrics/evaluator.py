@@ -14,6 +14,7 @@ from distsgda.metrics.contributions import ContributionMeter
 from distsgda.metrics.estimated_risks import EstimatedRisks
 from distsgda.metrics.intervals import Contributions, Estimate, Floats, involves_test_rows
 from distsgda.metrics.objectives import Figures, ObjectiveMeter
+from distsgda.metrics.outputs import OutputStability
 from distsgda.metrics.risks import ExactRisks, Measurements, has_closed_forms
 from distsgda.metrics.rounding import mostly_rounding, rounding_level
 from distsgda.metrics.stability import distances
@@ -74,6 +75,10 @@ class Evaluator:
             paired = AVERAGE_DISTANCES if groups.layout.paired else ()
             self.names += [AVERAGE + name for name in (*paired, *self.names)]
             self.across += [AVERAGE + name for name in self.across]
+        self.outputs = None
+        if groups.layout.paired and shards.test:
+            self.outputs = OutputStability(self.objectives, stacked)
+            self.names += self.outputs.names
 
     def evaluate(
         self, averages: dict[str, list[Tensor]], round: int, with_contributions: bool
@@ -95,6 +100,8 @@ class Evaluator:
                 evaluation.contributions |= {prefix + name: c for name, c in measured.items()}
         if len(averages.get(AVERAGE, ())) == 2:
             found.add(self._distances(*averages[AVERAGE]), AVERAGE)
+        if self.outputs and len(last) == 2:
+            found.each |= self.outputs.at(*last)
         evaluation.figures = found.each
         evaluation.across = {name: Estimate(*value) for name, value in found.across.items()}
         return evaluation
@@ -136,8 +143,8 @@ class Evaluator:
         return [n for n in self.names + self.across if involves_test_rows(n) and n not in known]
 
     def _distances(self, models: Tensor, twins: Tensor) -> Measurements:
-        gap, layers = (models - twins).square().cpu().numpy(), self.functional.layers()
-        squares = np.stack([gap[:, span].sum(-1) for span in layers.values()], -1)
+        by_entry, layers = (models - twins).square().cpu().numpy(), self.functional.layers()
+        squares = np.stack([by_entry[:, span].sum(-1) for span in layers.values()], -1)
         found = distances(layers, squares)
         return Measurements({k: v for k, v in found.items() if k in AVERAGE_DISTANCES})
 
