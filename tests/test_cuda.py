@@ -1,5 +1,8 @@
 """On a GPU, every switch and every kind of model gives the CPU's run and keeps the promises."""
 
+import subprocess
+import sys
+
 import model_zoo as zoo
 import pytest
 import torch
@@ -84,16 +87,27 @@ def test_float32_is_not_tf32_whatever_the_caller_has_set():
     torch.testing.assert_close(found, exact, rtol=0, atol=1e-7, check_dtype=False)
 
 
-def leaves_the_generator_alone():
-    torch.manual_seed(3)  # Before CUDA has started.
-    zoo.train(zoo.build(zoo.numpy_and_python_random), device="cuda")
-    found = torch.rand(3, device="cuda")
-    torch.manual_seed(0)  # As `zoo.build` has.
-    assert torch.equal(found, torch.rand(3, device="cuda"))
+LEAVES_THE_GENERATOR = """
+import distsgda, torch
+torch.manual_seed(3)  # Before CUDA has started.
+distsgda.train("quadratic", device="cuda", engine="loop", rounds=1)
+found = torch.rand(3, device="cuda")
+torch.manual_seed(3)
+assert torch.equal(found, torch.rand(3, device="cuda"))
+"""
 
 
 def test_a_run_leaves_the_callers_generator_alone():
-    on_ranks(1, leaves_the_generator_alone)
+    subprocess.run([sys.executable, "-c", LEAVES_THE_GENERATOR], check=True)
+
+
+def test_a_layer_that_cannot_repeat_is_named():
+    def loss(x, y, batch):
+        grid = batch["rows"].view(-1, 2, 4, 2)[:1]
+        return torch.nn.functional.grid_sample(x["w"], grid, align_corners=False).sum()
+
+    with pytest.raises(distsgda.InputError, match="torch's grid_sampler_2d"):
+        zoo.train(distsgda.Problem({"w": torch.ones(1, 1, 3, 3)}, {}, loss), device="cuda")
 
 
 def test_a_run_from_the_cpu_goes_on_with_the_gpus_engine():

@@ -95,6 +95,8 @@ class RoundHook:
     """False if the hook mixes the models itself, in `after_mixing`, in place of the plain way."""
     changes_models: ClassVar[bool] = True
     """False if `after_mixing` leaves z alone. Large models are then mixed chunk by chunk."""
+    needs_loop: str | None = None
+    """Why `local_step` cannot be traced, if that is known. It completes "…, because"."""
 
     def __init_subclass__(cls) -> None:
         for name in vars(cls).keys() - PHASES:
@@ -198,8 +200,8 @@ class Tracking(RoundHook):
     ) -> tuple[Point, dict[str, Any]]:
         fields: list[Point] = []
 
-        def corrected(at: Point) -> Point:
-            field = step.field(at)
+        def corrected(at: Point, **which: int) -> Point:
+            field = step.field(at, **which)
             if not self.from_distance:  # Its own copy, which the rule cannot change.
                 fields.append(field + state["correction"])
             return field + state["correction"]

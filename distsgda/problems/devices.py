@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from distsgda import _torch
@@ -32,6 +34,8 @@ class OnDevice(TorchFunctionMode):
             return _torch.call_within_mode(self, func, types, args, kwargs)
         if func in (Tensor.numpy, Tensor.__array__):
             return func(args[0].cpu(), *args[1:], **kwargs)
+        if func in _REPEATABLE and args and args[0].requires_grad and not args[0].is_cpu:
+            return _REPEATABLE[func](func, *args, **kwargs)
         try:
             result = func(*args, **kwargs)
         except RuntimeError as error:
@@ -44,6 +48,36 @@ class OnDevice(TorchFunctionMode):
             return func(*args, **kwargs)
         is_new = isinstance(result, Tensor) and result.is_cpu and not _tensors(args, kwargs)
         return result.to(self.device) if is_new and kwargs.get("device") is None else result
+
+
+def _average_pool(
+    axes: int, pool: Callable[..., Tensor], input: Tensor, output_size: Any
+) -> Tensor:
+    """Adaptive average pooling as one matrix product for each axis."""
+    sizes = pool(input.detach(), output_size).shape[-axes:]
+    if sizes.numel() == 1:  # torch takes a plain mean.
+        return pool(input, output_size)
+    for size in sizes:
+        input = input.movedim(-axes, -1)
+        identity = torch.eye(input.shape[-1], dtype=input.dtype, device=input.device)
+        input = input @ functional.adaptive_avg_pool1d(identity, size)
+    return input
+
+
+def _max_pool(
+    axes: int, pool: Callable[..., Any], input: Tensor, *args: Any, **kwargs: Any
+) -> Tensor:
+    """Max pooling as a lookup of the largest entries."""
+    _, places = pool(input.detach(), *args, **kwargs | {"return_indices": True})
+    return input.flatten(-axes).gather(-1, places.flatten(-axes)).view(places.shape)
+
+
+_REPEATABLE = {
+    getattr(functional, f"adaptive_{name}_pool{axes}d"): partial(form, axes)
+    for name, form in (("avg", _average_pool), ("max", _max_pool))
+    for axes in (1, 2, 3)
+} | {functional.max_pool3d: partial(_max_pool, 3)}
+"""Other forms of layers whose own gradient a GPU sums in no fixed order, which would part twins."""
 
 
 def keep_recurrent_layers_from_cudnn(players: nn.Module) -> None:

@@ -1,6 +1,7 @@
 """The functional form of a `Problem`: pure functions of its tensors, packed into flat rows."""
 
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import accumulate, pairwise, starmap
@@ -159,6 +160,11 @@ class FunctionalProblem:
                 return self._call(function, z, buffers, *arguments)
             except RuntimeError as error:
                 raise_if_out_of_memory(error)
+                if found := re.match(r"(.+?) does not have a deterministic impl", str(error)):
+                    raise InputError(
+                        f"On a GPU, torch's {found[1]} gives another result each time, which "
+                        "would pass for instability: use another layer, or device=cpu."
+                    ) from error
                 if "require grad" not in str(error) or any(t.requires_grad for t in z.tensors()):
                     raise
             # A penalty on the parameters' own gradients needs them even for its value.

@@ -52,7 +52,7 @@ def build_trainer(
     """A trainer that goes on from `state`, with its replicas at the start. It writes nothing."""
     config, layout, step, costs = setup.config, setup.layout, setup.step, setup.costs
     functional, timer = step.functional, Timer(state.seconds)
-    if state.replicas_held != layout.most_replicas:
+    if (state.replicas_held, state.device) != (layout.most_replicas, functional.device.type):
         state.engine, state.threads = "auto", costs.threads()
     # Twins must round alike, so the ranks of a host take the thread count of its first.
     state.threads = world.gather(config.threads or state.threads)[world.hosts[world.rank]]
@@ -78,6 +78,7 @@ def build_trainer(
     selector = EngineSelector(trial, stacks, draws, world, threads, repays)
     engine = selector.select(config.engine, earlier=state.engine)
     state.engine, state.replicas_held = engine.name, layout.most_replicas
+    state.device = functional.device.type
     # The other engines may run the user's own code, which need not survive a fork.
     lanes = split.lanes if engine.is_stacked else 1
 

@@ -36,6 +36,7 @@ class TrainerState:
 
     engine: str = "auto"
     threads: int = 0
+    device: str = "cpu"
     replicas_held: int = 0
     """Engine and threads affect rounding, so a run that resumes in the same layout reuses them."""
     round: int = 0

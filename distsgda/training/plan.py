@@ -88,9 +88,16 @@ class CostModel:
     """The rough seconds and bytes that a run takes, and the choices that follow from them."""
 
     def __init__(
-        self, config: Config, layout: Layout, step: LocalStep, shards: Shards, on_host: int
+        self,
+        config: Config,
+        layout: Layout,
+        step: LocalStep,
+        shards: Shards,
+        on_host: int,
+        on_gpu: int,
     ) -> None:
-        """`on_host` processes share this host."""
+        """`on_host` processes share this host, and `on_gpu` this GPU if there is one."""
+        self.on_gpu = on_gpu
         self.config, self.layout, self.on_host = config, layout, on_host
         functional = self.functional = step.functional
         row, noise = (
@@ -247,7 +254,7 @@ class CostModel:
         if self.config.memory_gb:
             return self.config.memory_gb * 1e9
         if device.type == "cuda":  # Stacked steps also hold the gradients and the new values.
-            memory = torch.cuda.get_device_properties(device).total_memory // 2
+            return torch.cuda.get_device_properties(device).total_memory / 4 / self.on_gpu
         return memory / 2 / self.on_host
 
 

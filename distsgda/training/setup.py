@@ -22,6 +22,7 @@ from distsgda.config.values import is_plain
 from distsgda.data import Shards, Supplied
 from distsgda.distributed.compression import ErrorFeedback, TopK, codec_for
 from distsgda.distributed.layout import Layout, choose_layout
+from distsgda.distributed.shadow_group import gather_gpus
 from distsgda.distributed.world import WorldGroup
 from distsgda.engine.draws import Draws
 from distsgda.engine.probe import Probe, has_keyed_draws, take_probe
@@ -176,7 +177,9 @@ def set_up(arguments: TrainingArguments, world: WorldGroup) -> Setup:
     if arguments.has_user_code:
         start = [functional.start, functional.start_buffers, functional.frozen]
         identity |= {"start": fingerprint(start), "code": fingerprint([problem, rule], False)}
-    costs = CostModel(config, layout, step, shards, len(world.local_ranks))
+    gpus = gather_gpus(world, device)
+    sharing = len(world.local_ranks), gpus.count(gpus[world.rank])
+    costs = CostModel(config, layout, step, shards, *sharing)
     identity = json.loads(json.dumps(identity))
     parts = config, lr_source, layout, network, step, shards, source.notes, costs, identity
     return Setup(*parts, allows_keys)

@@ -82,7 +82,9 @@ def test_a_keyed_draw_has_the_distribution_of_torchs_own(name):
 
 def test_a_gpus_arithmetic_gives_the_cpus_keys():
     keys = randomness.keys(0, randomness.Stream.TORCH, np.arange(100))
-    found = randomness.fold_on_device(torch.from_numpy(keys.view(np.int64)), torch.arange(100) << 40)
+    found = randomness.fold_on_device(
+        torch.from_numpy(keys.view(np.int64)), torch.arange(100) << 40
+    )
     assert (found.numpy().view(np.uint64) == randomness.fold(keys, np.arange(100) << 40)).all()
 
 

@@ -4,7 +4,7 @@ import model_zoo as zoo
 import pytest
 import torch
 from model_zoo import PLAIN_ONLY, RANDOM, TRACEABLE, assert_right, assert_twins_equal
-from support import assert_same_metrics, on_ranks, stability
+from support import assert_same_metrics, on_ranks
 
 from distsgda import InputError
 
