@@ -26,29 +26,12 @@ need_count WORKERS
 host=${BASH_REMATCH[1]}
 port=${BASH_REMATCH[3]:-29400}
 
-PATH=$PATH:/usr/sbin:/sbin
-command -v ip >/dev/null || refuse "the ip command is missing: install iproute2."
-
-address=$(getent ahostsv4 "$host" | awk 'NR == 1 { print $1 }') ||
-    refuse "$host has no IPv4 address: check RENDEZVOUS."
-# Debian maps a host's own name to 127.0.1.1, which the other nodes cannot reach.
-if [[ $address == 127.* && $host != 127.* && $host != localhost && -z ${LOCAL_ADDR:-} ]]; then
-    ((NODES == 1)) || refuse "$host is $address here: set RENDEZVOUS to its network address."
-fi
-
-route=$(ip -o route get "$address" 2>/dev/null) ||
-    refuse "there is no route to $address: check RENDEZVOUS and the network."
-: "${LOCAL_ADDR:=$(sed -n 's/.* src \([^ ]*\).*/\1/p' <<<"$route")}"
-# Not the route's own interface: on the rendezvous host that is loopback.
-: "${GLOO_SOCKET_IFNAME:=$(ip -o address show to "$LOCAL_ADDR" | awk 'NR == 1 { print $2 }')}"
-[[ $GLOO_SOCKET_IFNAME ]] ||
-    refuse "no interface has the address '$LOCAL_ADDR': set LOCAL_ADDR or GLOO_SOCKET_IFNAME."
+need_environment
+found=$(python3 "$here/addresses.py" "$host")
+read -r address LOCAL_ADDR GLOO_SOCKET_IFNAME is_host <<<"$found"
 export GLOO_SOCKET_IFNAME
 
-# torchrun goes by the host's name, and then no node serves on a second interface's address.
-is_host=0
-[[ $route != local* ]] || is_host=1
-
+# Without is_host, torchrun goes by the host's name, and no node serves on a second interface.
 placement=(
     --nnodes="$NODES"
     --local-addr="$LOCAL_ADDR"

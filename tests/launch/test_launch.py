@@ -1,9 +1,9 @@
 """The launch scripts, with stand-ins for torchrun, the network's tools and Slurm."""
 
-import os
 import shutil
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -18,32 +18,45 @@ SLURM = {
     "SLURM_SUBMIT_DIR": str(ROOT),
     "WORKERS": "2",
 }
+NETWORK = """
 # This node is 192.0.2.2, on eth1.
+import runpy, socket, sys, types, psutil
+
+def resolve(host):
+    names = {"head": "192.0.2.1", "debian": "127.0.1.1"}
+    if host not in names and not host[0].isdigit():
+        raise socket.gaierror
+    return names.get(host, host)
+
+def connect(self, place):
+    if place[0] not in ("192.0.2.1", "192.0.2.2"):
+        raise OSError
+
+socket.gethostbyname, socket.socket.connect = resolve, connect
+socket.socket.getsockname = lambda self: ("192.0.2.2", 1)
+psutil.net_if_addrs = lambda: {"eth1": [types.SimpleNamespace(address="192.0.2.2")]}
+del sys.argv[0]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+TOOLS = ["bash", "basename", "cat", "dirname", "mktemp", "sleep", "tr"]
+"""All that the scripts and the stand-ins find on PATH. macOS has them too."""
 STAND_INS = {
     "distsgda": "",
     "python3": r"""
+        case $1 in *addresses.py) exec "$PYTHON" ${NETWORK:+-c "$NETWORK"} "$@" ;; esac
         if [ "$HOLD" ]; then
             trap 'echo saved; exit 75' TERM
             echo $$ >"$HOLD"; echo training
-            for _ in $(seq 300); do sleep 0.01; done
+            n=0; while [ $((n += 1)) -le 300 ]; do sleep 0.01; done
         fi
         printf '%s\n' "$@" "pid=$$" "gloo=$GLOO_SOCKET_IFNAME" "omp=$OMP_NUM_THREADS"
         echo "fresh_store=$TORCH_DISABLE_SHARE_RDZV_TCP_STORE"
         exit "${STATUS:-0}"
     """,
-    "getent": """case $2 in
-        head) echo "192.0.2.1       STREAM head" ;;
-        debian) echo "127.0.1.1       STREAM debian" ;;
-        [0-9]*) echo "$2 STREAM $2" ;;
-        *) exit 2 ;;
-    esac""",
-    "ip": """case $* in
-        *"get 192.0.2.1") echo "192.0.2.1 dev eth1 src 192.0.2.2 uid 0" ;;
-        *"get 192.0.2.2") echo "local 192.0.2.2 dev lo src 192.0.2.2 uid 0" ;;
-        *"to 192.0.2.2") echo "3: eth1    inet 192.0.2.2/24 scope global eth1" ;;
-        *get*) exit 2 ;;
-    esac""",
-    "srun": 'while [ "${1#--}" != "$1" ]; do shift; done; exec "$@"',
+    "srun": r"""
+        while [ "${1#--}" != "$1" ]; do shift; done
+        if [ "$*" = "getent ahostsv4 head" ]; then echo "192.0.2.1  STREAM"; else exec "$@"; fi
+    """,
     "scontrol": 'if [ "$1" = show ]; then echo "$3" | tr , "\\n"; else echo "scontrol $*"; fi',
     "scancel": 'kill -"${1#--signal=}" "$(cat "$HOLD")"',
 }
@@ -54,12 +67,16 @@ def start(tmp_path):
     for name, body in STAND_INS.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
         (tmp_path / name).chmod(0o755)
+    for name in TOOLS:
+        (tmp_path / name).symlink_to(shutil.which(name))
+    always = dict.fromkeys(["PATH", "TMPDIR"], str(tmp_path))
+    always |= {"PYTHON": sys.executable, "NETWORK": NETWORK}
 
     def start(script, *overrides, **variables):
         shell = ["bash"] if script.endswith(".sbatch") else []
         return subprocess.Popen(
             [*shell, ROOT / "launch" / script, *overrides],
-            env={"PATH": f"{tmp_path}:{os.environ['PATH']}", "TMPDIR": tmp_path, **variables},
+            env=always | variables,
             cwd=tmp_path,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -114,12 +131,22 @@ def test_a_node_finds_its_place_from_the_route(start, variables, expected):
     assert {*always, *expected} <= set(lines)
 
 
-@pytest.mark.skipif(not shutil.which("ip", path="/usr/sbin:/sbin:/usr/bin"), reason="needs ip")
-def test_a_node_reads_the_real_routing_table(start, tmp_path):
-    for name in ("ip", "getent"):
-        (tmp_path / name).unlink()
-    lines = output(start("node.sh", **JOB | {"RENDEZVOUS": "127.0.0.1"}))
-    assert {"--local-addr=127.0.0.1", "--rdzv-conf=is_host=1", "gloo=lo"} <= set(lines)
+def test_a_node_reads_the_real_routing_table(start):
+    lines = output(start("node.sh", **JOB | {"RENDEZVOUS": "127.0.0.1", "NETWORK": ""}))
+    assert {"--local-addr=127.0.0.1", "--rdzv-conf=is_host=1"} <= set(lines)
+    assert {"gloo=lo", "gloo=lo0"} & set(lines)
+
+
+@pytest.mark.skipif(not shutil.which("make"), reason="needs make")
+@pytest.mark.parametrize("supported", ["python3", "python3.12", None])
+def test_make_takes_a_python_that_is_supported(tmp_path, supported):
+    for name in ("python3", "python3.12"):
+        (tmp_path / name).write_text(f"#!/bin/sh\nexit {int(name != supported)}\n")
+        (tmp_path / name).chmod(0o755)
+    line = [shutil.which("make"), "--dry-run", "--always-make", "-C", ROOT, "run"]
+    made = subprocess.run(line, env={"PATH": tmp_path}, capture_output=True, text=True)
+    expected = f"\n{supported} -m venv" if supported else "Install Python 3.11"
+    assert expected in made.stdout + made.stderr
 
 
 @pytest.mark.parametrize(
