@@ -7,6 +7,8 @@ defaults:
   - topology: complete
   - schedule: fixed
   - algorithm: sgda
+  - optimizer: sgd
+  - optimizer_dual: same
   - compression: none
   - problem: auc
   - override hydra/job_logging: none

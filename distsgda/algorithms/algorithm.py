@@ -2,8 +2,8 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal
 
 from torch import Tensor
 
@@ -68,6 +68,14 @@ State = dict[str, Point]
 """What a rule remembers between steps. Every entry has the shape of z."""
 
 
+Tensors = dict[str, Tensor]
+"""One player's tensors by name."""
+
+
+def _plain_descent(player: str, at: Tensors, direction: Tensors, lr: Tensors) -> Tensors:
+    return {name: tensor - lr[name] * direction[name] for name, tensor in at.items()}
+
+
 @dataclass(frozen=True)
 class Step:
     """What a rule may use in one local step."""
@@ -81,10 +89,22 @@ class Step:
     """How many local steps came before this one, over all rounds."""
     noise: Point | None = None
     """Standard normal, shared by twins and independent between workers. See `needs_noise`."""
+    descend: Callable[[str, Tensors, Tensors, Tensors], Tensors] = _plain_descent
+    """`descend(player, tensors, direction, lr)`: one player's part of `move`, by its optimizer."""
 
-    def move(self, z: Point, direction: Point) -> Point:
-        """The projection of z − lr · direction."""
-        return self.project(z - self.lr * direction)
+    def move(self, z: Point, direction: Point, only: Literal["x", "y"] | None = None) -> Point:
+        """The projection of z − lr · direction or, with an `optimizer`, of one step of that.
+
+        With `only`, the other player and its optimizer's state stay as they are.
+        """
+        if not isinstance(direction, Point):
+            direction = z.map(lambda _: direction)
+        moved = {
+            player: self.descend(player, *(getattr(p, player) for p in (z, direction, self.lr)))
+            for player in only or "xy"
+        }
+        projected = self.project(replace(z, **moved))
+        return replace(z, **{only: getattr(projected, only)}) if only else projected
 
 
 class Algorithm:
@@ -102,13 +122,13 @@ class Algorithm:
     mixed: ClassVar[tuple[str, ...]] = ()
     """The entries of the state that are averaged with the neighbours, as z is."""
     needs_noise: ClassVar[bool] = False
-    gradients_per_step: ClassVar[int] = 1
+    gradients_per_step: int = 1
     """How often `step` evaluates the field, so that rules can be compared at equal cost."""
     batches_per_step: int = 1
     """How many fresh batches a step may use, as `step.field(z, batch=i)`."""
     allows_tracking: ClassVar[bool] = True
     """False to refuse tracking, as for a rule whose step is not proportional to the field."""
-    moves_by_field: ClassVar[bool] = False
+    moves_by_field: bool = False
     """True if each step is `step.move(z, H)`, with every entry of H from this step's `field`.
 
     Tracking then reads its direction off the distance moved. Otherwise it averages the fields,

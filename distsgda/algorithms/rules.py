@@ -1,13 +1,15 @@
 """The built-in update rules. H = (∇ₓf, −∇ᵧf) is the field, and each worker keeps its own state."""
 
-import math
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
-from distsgda.algorithms.algorithm import Algorithm, Point, State, Step
+from distsgda.algorithms.algorithm import Algorithm, Point, State, Step, Tensors
+from distsgda.algorithms.elementwise import elementwise_step
 from distsgda.errors import InputError
+
+MOST_DUAL_STEPS = 100
+"""All of them lie in one traced graph."""
 
 
 @dataclass(frozen=True)
@@ -22,14 +24,38 @@ class SGDA(Algorithm):
 
 @dataclass(frozen=True)
 class Alternating(Algorithm):
-    """x steps first, then y steps with its gradient at the new x."""
+    """x steps first, then y steps with its gradient at the new x.
 
-    gradients_per_step = 2
-    moves_by_field = True
+    y takes `dual_steps` steps, each on a batch of its own. The first shares x's batch.
+    """
+
+    dual_steps: int = 1
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.dual_steps <= MOST_DUAL_STEPS:
+            raise InputError(
+                f"algorithm.dual_steps={self.dual_steps} is not allowed: "
+                f"use 1 to {MOST_DUAL_STEPS}."
+            )
+
+    @property
+    def gradients_per_step(self) -> int:  # type: ignore[override]
+        return 1 + self.dual_steps
+
+    @property
+    def batches_per_step(self) -> int:  # type: ignore[override]
+        return self.dual_steps
+
+    @property
+    def moves_by_field(self) -> bool:  # type: ignore[override]
+        return self.dual_steps == 1
 
     def step(self, z: Point, state: State, step: Step) -> tuple[Point, State]:
-        halfway = Point(step.move(z, step.field(z)).x, z.y)
-        return Point(halfway.x, step.move(z, step.field(halfway)).y), state
+        z = step.move(z, step.field(z), only="x")
+        for batch in range(self.dual_steps):
+            # A hook that wraps `field` may take only the point, if there is one batch.
+            z = step.move(z, step.field(z, batch=batch) if batch else step.field(z), only="y")
+        return z, state
 
 
 @dataclass(frozen=True)
@@ -100,7 +126,7 @@ class Momentum(Algorithm):
 
 @dataclass(frozen=True)
 class Adam(Algorithm):
-    """z ← z − η·m̂ / (√v̂ + ε), with bias-corrected moving averages m̂ of H and v̂ of H²."""
+    """`sgda` with `torch.optim.Adam`, and with the β₁ that is usual for GANs."""
 
     beta1: float = 0.5
     beta2: float = 0.999
@@ -115,17 +141,19 @@ class Adam(Algorithm):
         return {"mean": z.map(torch.zeros_like), "square": z.map(torch.zeros_like)}
 
     def step(self, z: Point, state: State, step: Step) -> tuple[Point, State]:
-        field = step.field(z)
-        mean = self.beta1 * state["mean"] + (1 - self.beta1) * field
-        square = self.beta2 * state["square"] + (1 - self.beta2) * (field * field)
-        # Both corrections are folded into scalars, which saves two passes over the model.
-        count, dtype = (step.index + 1).double(), z.tensors()[0].dtype
-        root = (1 - _power(self.beta2, count)).sqrt()
-        scale = root / (1 - _power(self.beta1, count))
-        direction = mean / (square.map(torch.sqrt) + (self.eps * root).to(dtype)) * scale.to(dtype)
-        return step.move(z, direction), {"mean": mean, "square": square}
+        options = {"betas": (self.beta1, self.beta2), "eps": self.eps}
+        moments = {"exp_avg": _joined(state["mean"]), "exp_avg_sq": _joined(state["square"])}
+        lr, at, field = map(_joined, (step.lr, z, step.field(z)))
+        count = {"step": step.index.double()}
+        at, moments, _ = elementwise_step(torch.optim.Adam, options, lr, at, field, moments, count)
+        mean, square = map(_split, moments.values())
+        return step.project(_split(at)), {"mean": mean, "square": square}
 
 
-def _power(base: float, exponent: Tensor) -> Tensor:
-    """By exp, which Inductor computes once. It would repeat a `**` for every entry of the model."""
-    return (exponent * (math.log(base) if base else -math.inf)).exp()
+def _joined(z: Point) -> Tensors:
+    """Both players' tensors in one dict, each with its player's letter before its name."""
+    return {player + name: t for player in "xy" for name, t in getattr(z, player).items()}
+
+
+def _split(tensors: Tensors) -> Point:
+    return Point(*({k[1:]: t for k, t in tensors.items() if k[0] == player} for player in "xy"))

@@ -27,7 +27,17 @@ from distsgda.config.values import escaped, plain, with_text_escaped
 from distsgda.errors import InputError
 
 CONFIG_MODULE = "distsgda.conf"
-GROUPS = ("problem", "data", "topology", "schedule", "algorithm", "compression")
+GROUPS = (
+    *("problem", "data", "topology", "schedule", "algorithm"),
+    *("optimizer", "optimizer_dual", "compression"),
+)
+_OWNERS = {
+    **dict.fromkeys(("schedule.alpha", "schedule.beta"), ("decay",)),
+    **dict.fromkeys(("schedule.horizon", "schedule.final"), ("cosine", "linear")),
+    **dict.fromkeys(("schedule.step_size", "schedule.gamma"), ("step",)),
+    **dict.fromkeys(("compression.fraction", "compression.step"), ("topk",)),
+}
+"""The options that only some choices of their group have."""
 
 ConfigStore.instance().store("distsgda_schema", Config)
 
@@ -42,8 +52,9 @@ def from_keywords(settings: Mapping[str, Any]) -> Config:
     """The settings that Python keywords give. A section is a name, a dict or dotted keys."""
     flat = dict(flatten(settings))
     names = {group: flat.pop(group, flat.pop(f"{group}.name", None)) for group in GROUPS}
-    if names["data"] == FROM_PYTHON:  # As stored settings have it; it is no option of the group.
-        flat["data.name"] = names.pop("data")
+    for group in ("data", "schedule", "optimizer", "optimizer_dual"):
+        if names[group] == FROM_PYTHON:  # It stands for an object, and is no option of the group.
+            flat[f"{group}.name"] = names.pop(group)
     for group in ("problem", "algorithm"):
         if f"{group}._target_" in flat and names[group] not in options(group):
             flat[f"{group}.name"], names[group] = names[group] or "custom", "custom"
@@ -82,11 +93,13 @@ def checked(composed: DictConfig) -> Config:
 
 def _check_options(config: Config) -> None:
     """Refuse an option of another choice, which would act under the wrong name or not at all."""
-    for group, owner in (("schedule", "decay"), ("compression", "topk")):
-        section = vars(getattr(config, group))
-        for key in section if section["name"] != owner else ():
-            if key != "name" and section[key]:
-                raise InputError(f"{group}.{key} belongs to {group}={owner}: add that too.")
+    for key, owners in _OWNERS.items():
+        group, option = key.split(".")
+        section = getattr(config, group)
+        if getattr(section, option) and section.name not in owners:
+            raise InputError(f"{key} belongs to {group}={' or '.join(owners)}: add that too.")
+    if config.schedule.name == "step" and not (config.schedule.step_size and config.schedule.gamma):
+        raise InputError("schedule=step needs schedule.step_size and schedule.gamma.")
 
 
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -122,6 +135,7 @@ def _explain(error: BaseException) -> str:
         if group in GROUPS:
             known = ", ".join(options(group))
             hint = " A file is given as data=file data.path=FILE." * (group == "data")
+            hint += " From Python, pass any class of torch.optim." * group.startswith("optimizer")
             return f"There is no {group}={name}: use one of {known}.{hint}"
     if isinstance(error.__cause__, OmegaConfBaseException):
         return _explain(error.__cause__)
@@ -154,6 +168,10 @@ def _unknown(key: str) -> str:
     if key == "study":
         return "A study has its own command: `distsgda study NAME`."
     group, _, option = key.partition(".")
+    if group.startswith("optimizer") and option == "lr":
+        return f"There is no setting {key}: the rates are lr and lr_dual."
+    if key == "weight_decay":
+        return "weight_decay is an option of the optimizer: use optimizer.weight_decay."
     for name in options(group) if group in GROUPS else ():
         if option in _composed((f"{group}={name}",))[group]:
             return f"{key} belongs to {group}={name}: add that too."

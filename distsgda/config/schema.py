@@ -7,7 +7,10 @@ from typing import Any
 from distsgda.config.fields import allowed, at_least, one_of, positive, share, up_to
 
 FROM_PYTHON = "python"
-"""The name that stored settings give to data which was passed as objects."""
+"""The name that stored settings give to data, an optimizer or a schedule passed as objects."""
+
+OPTIMIZERS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW", "rmsprop": "RMSprop"}
+"""The optimizers that settings can name, and their classes in torch.optim."""
 
 MOST_WORKERS = 2**20
 MOST_REPLICATES, MOST_ROUNDS, MOST_BATCH = 10**6, 10**12, 10**8
@@ -81,11 +84,51 @@ class TopologyConfig:
 
 @dataclass
 class ScheduleConfig:
-    """`schedule.*`: step k (from 0) of round t (from 1) runs at lr / ((k+1)^alpha · t^beta)."""
+    """The `schedule.*` settings: how the learning rates change. Lengths count rounds."""
 
-    name: str = one_of("fixed", "decay")
+    name: str = one_of("fixed", "decay", "cosine", "linear", "step", FROM_PYTHON)
+    warmup: int = allowed(0, lambda count: 0 <= count <= MOST_ROUNDS, f"0 to {MOST_ROUNDS:,}")
     alpha: float = at_least(0, default=0.0)
+    """For `decay`: step k (from 0) of round t (from 1) runs at lr / ((k+1)^alpha · t^beta)."""
     beta: float = at_least(0, default=0.0)
+    horizon: int | None = up_to(MOST_ROUNDS, default=None)
+    """`cosine` and `linear` fall to lr · `final` by this round. Unset, it is `rounds`."""
+    final: float = allowed(0.0, lambda factor: 0 <= factor <= 1, "at least 0 and at most 1")
+    step_size: int | None = up_to(MOST_ROUNDS, default=None)
+    """For `step`, which multiplies the rate by `gamma` after every so many rounds."""
+    gamma: float | None = share(None)
+
+
+@dataclass
+class OptimizerConfig:
+    """The `optimizer.*` settings, by torch's names. An unset option has torch's default."""
+
+    name: str = one_of(*OPTIMIZERS, FROM_PYTHON)
+    weight_decay: float | None = at_least(0, default=None)
+    momentum: float | None = at_least(0, default=None)
+    dampening: float | None = at_least(0, default=None)
+    nesterov: bool | None = None
+    betas: list[float] | None = allowed(  # noqa: RUF009
+        None,
+        lambda betas: len(betas) == 2 and all(isinstance(b, float) and 0 <= b < 1 for b in betas),
+        "two numbers, at least 0 and below 1",
+    )
+    eps: float | None = positive(None)
+    amsgrad: bool | None = None
+    alpha: float | None = allowed(None, lambda alpha: 0 <= alpha < 1, "at least 0 and below 1")
+    centered: bool | None = None
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Those that are set."""
+        return {k: v for k, v in vars(self).items() if k != "name" and v is not None}
+
+
+@dataclass
+class DualOptimizerConfig(OptimizerConfig):
+    """The `optimizer_dual.*` settings. `same` is `optimizer`, with any options set here."""
+
+    name: str = one_of("same", *OPTIMIZERS, FROM_PYTHON)
 
 
 @dataclass
@@ -136,6 +179,8 @@ class Config:
     data: DataConfig = field(default_factory=DataConfig)
     topology: TopologyConfig = field(default_factory=TopologyConfig)
     schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    optimizer_dual: DualOptimizerConfig = field(default_factory=DualOptimizerConfig)
     compression: CompressionConfig = field(default_factory=CompressionConfig)
 
     workers: int | None = up_to(MOST_WORKERS, default=None)
@@ -151,6 +196,8 @@ class Config:
     lr: float | None = at_least(0, default=0.01)
     """None leaves it to a built-in problem, which chooses it from the data."""
     lr_dual: float | None = at_least(0, default=None)
+    clip_norm: float | None = positive(None)
+    mix_state: bool = False
     correction: str = one_of("none", "tracking")
     participation: float = share(1.0)
     perturb: str = one_of("per_worker", "single", "extreme", "none")
@@ -187,6 +234,12 @@ class Config:
         """The learning rates of x and y, once the run has chosen an unset `lr`."""
         assert self.lr is not None
         return self.lr, self.lr if self.lr_dual is None else self.lr_dual
+
+    @property
+    def horizon(self) -> int | None:
+        """The round at which the schedule ends, if it has an end."""
+        ends = self.schedule.name in ("cosine", "linear")
+        return (self.schedule.horizon or self.rounds) if ends else None
 
 
 def listed(setting: Any) -> list[Any]:

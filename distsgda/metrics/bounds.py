@@ -29,6 +29,7 @@ COVERED_SETTINGS = {
     *("allreduce", "shared_memory", "device", "engine", "threads", "memory_gb", "timeout", "out"),
     *("checkpoints", "checkpoint_every", "checkpoint_seconds"),
     *("compression.fraction", "compression.step"),  # Their `compression` is not covered.
+    *("schedule.horizon", "schedule.final", "schedule.step_size", "schedule.gamma"),  # Nor theirs.
     # `early_stopping.metric`, which switches these on, is not covered.
     *("early_stopping.patience", "early_stopping.mode", "early_stopping.min_delta"),
 }
@@ -110,8 +111,9 @@ def unmet_by_method(config: Config, rule: Algorithm) -> Iterator[str]:
         covered = COVERED_VALUES.get(key, [defaults.get(key)])
         is_free = key not in COVERED_VALUES and {key, key.partition(".")[0]} & COVERED_SETTINGS
         if not is_free and value not in covered:
-            values = " or ".join(map(str, covered))
-            yield f"they are proved for {key.removesuffix('.name')}={values}"
+            name, values = key.removesuffix(".name"), " or ".join(map(str, covered))
+            runs = f"runs without {name}" if covered == [None] else f"{name}={values}"
+            yield f"they are proved for {runs}"
 
 
 def unmet_by_problem(

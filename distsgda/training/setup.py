@@ -14,9 +14,11 @@ import torch
 from distsgda import algorithms, data, randomness, topology
 from distsgda.algorithms import Algorithm
 from distsgda.algorithms.hooks import EndRound, RoundHook, RunningAverage, Tracking
-from distsgda.algorithms.schedule import rates
+from distsgda.algorithms.optimizers import Clipping, Optimizers
+from distsgda.algorithms.schedule import Schedule, check_schedule, rates
 from distsgda.config import Config, from_keywords
 from distsgda.config.building import Builder, builder_for
+from distsgda.config.optimizers import KEYS, Factory, as_settings, factories
 from distsgda.config.schema import FROM_PYTHON
 from distsgda.config.values import is_plain
 from distsgda.data import Shards, Supplied
@@ -24,6 +26,7 @@ from distsgda.distributed.compression import ErrorFeedback, TopK, codec_for
 from distsgda.distributed.layout import Layout, choose_layout
 from distsgda.distributed.world import WorldGroup
 from distsgda.engine.draws import Draws
+from distsgda.engine.kernel_cache import cache_folder
 from distsgda.engine.probe import Probe, take_probe
 from distsgda.engine.step import LocalStep
 from distsgda.engine.trial import Trial
@@ -54,6 +57,9 @@ class TrainingArguments:
     algorithm: Algorithm | None = None
     supplied: Supplied = field(default_factory=Supplied)
     callbacks: Sequence[Callable[..., object]] = ()
+    optimizers: dict[str, Factory] = field(default_factory=dict)
+    """By their keyword. One that the settings can express is in `config` instead."""
+    schedule: Schedule | None = None
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> "TrainingArguments":
@@ -75,6 +81,19 @@ class TrainingArguments:
                         f"not {type(given).__name__}."
                     )
                 settings[group] = {"name": "custom", "_target_": None}
+        optimizers = {}
+        for key in (key for key in KEYS.values() if not is_setting(settings.get(key))):
+            given = settings[key]
+            settings[key] = as_settings(key, given) or FROM_PYTHON
+            if settings[key] == FROM_PYTHON:
+                optimizers[key] = given
+        if not is_setting(schedule := settings.get("schedule")):
+            if not callable(schedule) or isinstance(schedule, type):
+                raise InputError(
+                    "schedule must be a name, or a function (round, step) -> factor. "
+                    "In place of torch's schedulers, use cosine, linear, step or such a function."
+                )
+            code["schedule"], settings["schedule"] = schedule, FROM_PYTHON
         config, supplied = from_keywords(settings), Supplied(**objects)
         problem = code.get("problem")
         names_data = keywords.get("data") is not None or "data.name" in keywords
@@ -82,11 +101,12 @@ class TrainingArguments:
             config.data.name = FROM_PYTHON
         elif isinstance(problem, Problem) and not (problem.draw or names_data):
             raise InputError('Your problem needs data: pass data=(rows, labels) or data="digits".')
-        return cls(config, supplied=supplied, callbacks=callbacks, **code)
+        return cls(config, supplied=supplied, callbacks=callbacks, optimizers=optimizers, **code)
 
     @property
     def has_user_code(self) -> bool:
-        return "_target_" in f"{self.config.problem}{self.config.algorithm}"
+        is_imported = "_target_" in f"{self.config.problem}{self.config.algorithm}"
+        return is_imported or bool(self.optimizers or self.schedule)
 
 
 @dataclass(frozen=True)
@@ -165,25 +185,55 @@ def set_up(arguments: TrainingArguments, world: WorldGroup) -> Setup:
     if config.average is None:
         config.average = functional.trained.size <= NETWORK_SIZE and isinstance(problem.x, dict)
     shards = data.make_shards(source, config, layout.held).to(device)
-    step = LocalStep(functional, rule, _hooks(config, rule), partial(rates, config))
+    check_schedule(config, arguments.schedule)
+    hooks = _hooks(config, rule, _optimizers(config, arguments.optimizers, rule, functional))
+    step = LocalStep(functional, rule, hooks, partial(rates, config, function=arguments.schedule))
 
     identity = {key: value for key, value in settings_of(config).items() if key not in INCIDENTAL}
     identity |= {"data": source.fingerprint, "paired": layout.paired}
+    identity["schedule.horizon"] = config.horizon
     if config.topology.path:
         identity["graph"] = fingerprint(network.matrix(1))
     if arguments.has_user_code:
         start = [functional.start, functional.start_buffers, functional.frozen]
-        identity |= {"start": fingerprint(start), "code": fingerprint([problem, rule], False)}
+        code = [problem, rule, *filter(None, (arguments.optimizers, arguments.schedule))]
+        identity |= {"start": fingerprint(start), "code": fingerprint(code, False)}
     costs = CostModel(config, layout, step, shards, len(world.local_ranks))
     identity = json.loads(json.dumps(identity))
     return Setup(config, lr_source, layout, network, step, shards, source.notes, costs, identity)
 
 
-def _hooks(config: Config, rule: Algorithm) -> list[RoundHook]:
+def _optimizers(
+    config: Config, given: dict[str, Factory], rule: Algorithm, functional: FunctionalProblem
+) -> Optimizers | None:
+    """The hook for the players' optimizers, unless both take plain steps."""
+    if not (chosen := factories(config, given)):
+        return None
+    if isinstance(rule, algorithms.Adam):
+        raise InputError(
+            "algorithm=adam has an optimizer of its own: to choose one, or to set its options, use "
+            "algorithm=sgda or algorithm=alternating, with optimizer=adam or another."
+        )
+    start = functional.unpack(functional.start_model())[0]
+    with cache_folder(), functional.running():  # torch.optim imports torch's compiler.
+        optimizers = Optimizers(chosen, start, config.rates, config.mix_state)
+    if config.correction == "tracking" and not optimizers.allows_tracking:
+        raise InputError(
+            "correction=tracking goes only with optimizer=sgd: it needs steps in proportion to the "
+            "gradient, which other optimizers rescale. Drop one."
+        )
+    return optimizers
+
+
+def _hooks(config: Config, rule: Algorithm, optimizers: Optimizers | None) -> list[RoundHook]:
     """The run's round hooks, in the order in which they act."""
     codec, hooks = codec_for(config.compression), list[RoundHook]()
     if isinstance(codec, TopK):
         hooks.append(ErrorFeedback(codec, config.compression.step))
+    if config.clip_norm:  # First, so that corrections are added to the clipped gradient.
+        hooks.append(Clipping(config.clip_norm))
+    if optimizers:
+        hooks.append(optimizers)
     hooks += rule.hooks()
     if not all(isinstance(hook, RoundHook) for hook in hooks):
         raise InputError("The algorithm's hooks must return instances of distsgda.RoundHook.")
@@ -194,7 +244,7 @@ def _hooks(config: Config, rule: Algorithm) -> list[RoundHook]:
     if config.average:
         hooks.append(RunningAverage(config.local_steps))
     if config.correction == "tracking":
-        hooks.append(Tracking(from_distance=rule.moves_by_field))
+        hooks.append(Tracking(from_distance=rule.moves_by_field and not optimizers))
     return hooks
 
 
@@ -249,6 +299,16 @@ def _check_switches(config: Config, network: topology.Network, rule: object) -> 
         raise InputError(
             f"correction=tracking cannot go with algorithm={config.algorithm['name']}: it needs "
             "steps in proportion to the gradient, which this rule rescales. Drop one."
+        )
+    if config.mix_state and config.compression.name != "none":
+        raise InputError(
+            "mix_state=true cannot go with compression, whose errors can make an optimizer's "
+            "mean of squares negative. Drop one."
+        )
+    if config.mix_state and isinstance(rule, algorithms.Adam | algorithms.Momentum):
+        raise InputError(
+            f"mix_state=true mixes the optimizer's state, and algorithm={config.algorithm['name']} "
+            "keeps its own: use algorithm=sgda with optimizer=adam or optimizer.momentum."
         )
     if topk and not network.is_static:
         raise InputError(
