@@ -7,6 +7,7 @@
     named           digits, w5a and MNIST, fetched by `downloads`
     from_files      a `Source` from what those read, with `labels` and `normalization`
     from_python     a `Source` from tensors, DataFrames and Datasets, through `python_objects`
+    datasets        reads a Dataset's items under seeds; `prefetching` reads them in training
     synthetic       a `Source` from a problem's own random draws
     partitions      which rows go to which worker, and which may replace one
     sharding        makes S and S′, and keeps this process's part as tensors

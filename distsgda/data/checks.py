@@ -33,6 +33,11 @@ def require_memory(data: DataConfig, needed: float, what: str, remedy: str) -> N
         )
 
 
+def room_for_datasets(data: DataConfig) -> float:
+    """The bytes of Datasets that a run holds. Free memory has no say, since a run must repeat."""
+    return psutil.virtual_memory().total / 2 if data.max_gb is None else data.max_gb * 1e9
+
+
 def require_features(config: Config, width: int, filled: int) -> None:
     """Refuse sparse features that are too many, or that are to be `filled` in as so many cells."""
     # Even with sparse rows, a model and its gradient have one number a feature.

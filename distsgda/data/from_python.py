@@ -1,20 +1,23 @@
 """Building a `Source` from the data, shards and neighbouring data that `train` is given."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from distsgda import randomness
 from distsgda._torch import pytree
 from distsgda.config import Config
 from distsgda.data import python_objects
-from distsgda.data.checks import require_features, require_memory
+from distsgda.data.checks import first_few, require_features, require_memory
+from distsgda.data.datasets import DatasetReader
 from distsgda.data.facts import DataFacts
 from distsgda.data.holding_out import held_out, require_validation_rows
 from distsgda.data.labels import canonical, check_same_labels, choose_positive
 from distsgda.data.normalization import NormMeter, Scaling, SquareNorms, with_norms
+from distsgda.data.partitions import BY_LABEL
 from distsgda.data.rows import (
     NO_ROWS,
     Indices,
@@ -28,24 +31,49 @@ from distsgda.data.rows import (
 )
 from distsgda.data.source import GivenPartition, Source, Supplied, TestRows, TrainingRows, describe
 from distsgda.errors import InputError
+from distsgda.randomness import Stream
 
-_BOOKKEEPING_BYTES = 48
-"""For each row: its label, its origin and its place in a shuffle."""
+_BOOKKEEPING_BYTES = 56
+"""For each row: its label, its checksum, its origin and its place in a shuffle."""
+_SAMPLE, _LARGEST_SAMPLE = 1024, 32_768
+"""So many items of a streamed Dataset give its identity and its facts."""
+_RARE_ROWS = 100
+"""The sample grows until it has so many rows of each of two classes."""
+_TRIED_ITEMS = {False: 16, True: 128}
+"""Of a Dataset that is held, and so read twice anyway, and of a streamed one."""
+_COMPARED_ROWS = 16
 
 
-def source_from_python(config: Config, supplied: Supplied, share: float) -> Source:
-    """The source that these objects make. This process holds a `share` of the workers."""
-    reader = _ObjectReader(config, share)
+def source_from_python(config: Config, supplied: Supplied, share: float, room: float) -> Source:
+    """The source that these objects make. This process holds a `share` of the workers.
+
+    Datasets are held as long as they fit in `room` bytes, and are otherwise read as needed.
+    """
+    reader = _ObjectReader(config, share, room)
     train, count, validation = _training_rows(config, supplied, reader)
     statistics = _RowStatistics()
-    train = replace(train, labels=statistics.read(train.table, "the data", config.dtype))
     blank = train.table.take(NO_ROWS)
+    seen, labels = statistics.read(train.table, "the data", config, count)
+    seen_count = int(np.sum(seen < count))
+    # Only now have all the items of a small Dataset had the chance to draw.
+    is_live = train.table.is_streamed or any(each.is_random for each in reader.datasets)
+    if is_live:
+        statistics.fingerprint += "live"
+        if any(map(is_sparse, pytree.tree_leaves(blank))):
+            raise InputError("Sparse shards cannot go with a live Dataset. Make them dense.")
+    known = None if labels is None else labels[:seen_count]
+    if train.table.is_streamed:
+        labels = _labels(train.table) if config.data.partition in BY_LABEL else None
+    train, tables = replace(train, labels=labels, is_live=is_live), [train.table.only(seen)]
 
     def checked(rows: TestRows, name: str) -> TestRows:
-        table, labels = rows.table, statistics.read(rows.table, name, config.dtype)
-        if train.labels is not None and labels is not None:
-            check_same_labels(train.labels[:count], labels, name)
-            table = python_objects.with_label_type(table, labels, train.labels.dtype)
+        table = rows.table
+        seen, labels = statistics.read(table, name, config, table.count)
+        if name == "test_data":
+            tables.append(table.only(seen))
+        if known is not None and labels is not None:
+            check_same_labels(known, labels, name)
+            table = python_objects.with_label_type(table, labels, known.dtype)
         _check_form(table, blank, name)
         return replace(rows, table=table)
 
@@ -65,15 +93,14 @@ def source_from_python(config: Config, supplied: Supplied, share: float) -> Sour
     first = pytree.tree_leaves(blank)[0]
     if statistics.sparse_cells and not sparse:
         require_features(config, first.shape[-1], int(statistics.sparse_cells * share))
-    tables = [train.table, test.table] if test else [train.table]
-    scaling, norms = _scaling(config, tables, count, sparse)
+    scaling, norms = _scaling(config, tables, seen_count, sparse)
     facts = DataFacts(image_shape=_image_shape(first) if config.data.form == "images" else None)
     if scaling:
         facts = replace(facts, features=scaling.width, sparse=bool(scaling.sparse))
         own, *others = norms or statistics.norms[: len(tables)]
         facts = with_norms(facts, own, SquareNorms.joined(others))
-    if train.labels is not None:
-        facts = _with_label_facts(facts, train.labels[:count], config)
+    if known is not None:
+        facts = _with_label_facts(facts, known, config)
 
     def finish(chunk: Any) -> Any:
         members, structure = pytree.tree_flatten(chunk)
@@ -90,13 +117,42 @@ def source_from_python(config: Config, supplied: Supplied, share: float) -> Sour
     return Source(
         facts,
         digest([], statistics.fingerprint, count, partition),
-        describe("supplied data", count, facts),
+        describe("supplied data", count, facts) + _remark(train),
         replace(train, table=train.table.map(finish)),
         test and replace(test, table=test.table.map(finish)),
         preprocessing if gives_floats else {},
         slots=statistics.slots,
         validation=validation and replace(validation, table=validation.table.map(finish)),
     )
+
+
+def _sample(count: int, size: int) -> Indices:
+    """About `size` of so many rows, ascending. A larger sample contains a smaller one."""
+    if count <= size:
+        return np.arange(count)
+    some = randomness.integers(randomness.keys(0, Stream.HOLDOUT, np.arange(size)), count)
+    return np.union1d(some, [0, count - 1])
+
+
+def _labels(table: Table) -> Matrix | None:
+    """The label of every row, which takes a pass over them, if the rows are pairs."""
+    if python_objects.features_and_labels(table.take(NO_ROWS))[1] is None:
+        return None
+    labels: list[Matrix] = [python_objects.features_and_labels(rows)[1] for rows in table.chunks()]
+    return np.concatenate(labels)
+
+
+def _has_rare_class(labels: Matrix | None, positive: object) -> bool:
+    """Whether these labels are of two classes, and too few are of one to tell its rate."""
+    counts = [] if labels is None else np.unique(labels, return_counts=True)[1].tolist()
+    counts += [0] * (len(counts) == 1 and positive is not None)
+    return len(counts) == 2 and min(counts) < _RARE_ROWS
+
+
+def _remark(train: TrainingRows) -> str:
+    if train.table.is_streamed:
+        return "; read as needed"
+    return "; transformed anew at each use" * train.is_live
 
 
 @dataclass
@@ -110,14 +166,36 @@ class _RowStatistics:
     norms: list[SquareNorms] = field(default_factory=list)
     """Of each table read, before any normalisation."""
 
-    def read(self, table: Table, name: str, dtype: str) -> Matrix | None:
-        """Check and note the table's rows, and return their labels."""
-        labels: list[Matrix] = []
+    def read(
+        self, table: Table, name: str, config: Config, count: int
+    ) -> tuple[Indices, Matrix | None]:
+        """Check and note all rows, or a sample if they are streamed. Gives them and their labels.
+
+        Rows from `count` on belong to an explicit S′, and are always read.
+        """
         blank, _ = python_objects.features_and_labels(table.take(NO_ROWS))
-        done, meter = 0, NormMeter(0 if blank is None else blank.shape[1])
-        for chunk in table.chunks():
+        meter, size = NormMeter(0 if blank is None else blank.shape[1]), table.count
+        if table.is_streamed:
+            self.fingerprint, size = f"{self.fingerprint}some of {table.count}", _SAMPLE
+        rows = np.append(_sample(count, size), np.arange(count, table.count))
+        labels = self._note(table, rows, name, config.dtype, meter)
+        while size < min(count, _LARGEST_SAMPLE) and _has_rare_class(labels, config.data.positive):
+            size *= 2
+            more = np.setdiff1d(_sample(count, size), rows)
+            found: list[Matrix] = [labels, self._note(table, more, name, config.dtype, meter)]
+            rows = np.append(rows, more)
+            rows, labels = np.sort(rows), np.concatenate(found)[np.argsort(rows)]
+        self.norms.append(meter.result())
+        return rows, labels
+
+    def _note(
+        self, table: Table, rows: Indices, name: str, dtype: str, meter: NormMeter
+    ) -> Matrix | None:
+        labels: list[Matrix] = []
+        done = 0
+        for chunk in table.only(rows).chunks():
             members = pytree.tree_leaves(chunk)
-            python_objects.check_finite(chunk, name, dtype, done)
+            python_objects.check_finite(chunk, name, dtype, rows[done:])
             self.fingerprint = digest(members, self.fingerprint)
             for member in filter(is_sparse, members):
                 self.sparse_cells += member.shape[0] * member.shape[1]
@@ -128,32 +206,56 @@ class _RowStatistics:
                 meter.add(python_objects.cast(features, dtype))
             labels.append(own_labels)
             done += members[0].shape[0]
-        self.norms.append(meter.result())
         return None if labels[0] is None else np.concatenate(labels)
 
 
 class _ObjectReader:
     """Turns one run's data objects into tables whose columns match, if there is room for them."""
 
-    def __init__(self, config: Config, share: float) -> None:
+    def __init__(self, config: Config, share: float, room: float) -> None:
         self.config, self.share, self.order = config, share, python_objects.ColumnOrder()
         self.needed = 0.0
+        """Bytes so far, in this process."""
+        self.room = room
+        """Bytes left to a process with all the workers, so that every layout streams alike."""
+        self.datasets: list[DatasetReader] = []
 
     def table(self, data: Any, name: str) -> Table:
-        """The object's rows. Its size is judged from the first, before any other is read."""
-        table = python_objects.as_table(self.order.arrange(data, name), name)
-        first = pytree.tree_leaves(table.take(np.arange(1)))
-        for member in filter(is_sparse, first):
-            require_features(self.config, member.shape[1], 0)
-        self.needed += table.count * _BOOKKEEPING_BYTES
-        remedy = "Give fewer rows"
-        if python_objects.is_dataset(data):
-            size = sum(python_objects.cast(member, self.config.dtype).nbytes for member in first)
-            self.needed += table.count * size * self.share
-            remedy = "A Dataset is read whole: give a Subset of it"
-        require_memory(
-            self.config.data, self.needed, f"Reading the {table.count:,} rows of {name}", remedy
+        """The rows of one object."""
+        return self.tables({name: data})[0]
+
+    def tables(self, named: Mapping[str, Any]) -> list[Table]:
+        """The rows of several objects. Their Datasets are all held, or else all streamed.
+
+        Sizes are judged from the first rows, before any other is read.
+        """
+        earlier, data = len(self.datasets), self.config.data
+        tables = [self.open(each, name) for name, each in named.items()]
+        datasets, count = self.datasets[earlier:], sum(table.count for table in tables)
+        size, bookkeeping = sum(each.size for each in datasets), count * _BOOKKEEPING_BYTES
+        is_streamed = bool(datasets) and bookkeeping + size > self.room
+        size *= not is_streamed
+        self.room -= bookkeeping + size
+        self.needed += bookkeeping + size * self.share
+        remedy = (
+            "Set data.max_gb below their size to read them as needed" if size else "Give fewer rows"
         )
+        require_memory(
+            data, self.needed, f"Reading the {count:,} rows of {first_few(named)}", remedy
+        )
+        for each in datasets:
+            each.is_streamed = is_streamed
+            each.try_out(max(2, _TRIED_ITEMS[is_streamed] // len(datasets)))
+        return [replace(table, is_streamed=is_streamed) for table in tables]
+
+    def open(self, data: Any, name: str) -> Table:
+        """The rows of an object, with no room set aside for them."""
+        if python_objects.is_dataset(data):
+            self.datasets.append(DatasetReader(data, name, self.config.dtype))
+            return self.datasets[-1].table
+        table = python_objects.as_table(self.order.arrange(data, name), name)
+        for member in filter(is_sparse, pytree.tree_leaves(table.take(NO_ROWS))):
+            require_features(self.config, member.shape[1], 0)
         return table
 
 
@@ -167,7 +269,7 @@ def _training_rows(
         (table,), (origin,), validation = _set_aside(config, [reader.table(supplied.data, "data")])
         return TrainingRows(table, origin), table.count, validation
 
-    tables = [reader.table(shard, f"shards[{i}]") for i, shard in enumerate(supplied.shards)]
+    tables = reader.tables({f"shards[{i}]": shard for i, shard in enumerate(supplied.shards)})
     blank = tables[0].take(NO_ROWS)
     for worker, table in enumerate(tables):
         _check_form(table, blank, f"shards[{worker}]")
@@ -180,7 +282,7 @@ def _training_rows(
     if supplied.neighbours is not None:
         _check_neighbour_settings(config, supplied.neighbours, sizes.tolist())
         for worker, given in enumerate(supplied.neighbours):
-            neighbour = reader.table(given, f"neighbours[{worker}]")
+            neighbour = reader.open(given, f"neighbours[{worker}]")
             _check_form(neighbour, blank, f"neighbours[{worker}]")
             if len(changed := _changed_rows(tables[worker], neighbour, worker)):
                 changes[worker] = int(changed[0]), count + len(changes)
@@ -200,8 +302,9 @@ def _set_aside(
         return tables, [np.arange(table.count) for table in tables], None
     kept, aside = [], []
     for part, table in enumerate(tables):
-        name = "the data" if len(tables) == 1 else f"shards[{part}]"
-        labels = _RowStatistics().read(table, name, config.dtype)
+        name, labels = "the data" if len(tables) == 1 else f"shards[{part}]", None
+        if not table.is_streamed:
+            _, labels = _RowStatistics().read(table, name, config, table.count)
         labels = np.zeros(table.count) if labels is None else labels
         picked = held_out(
             config.data, "validation", part, np.unique(labels, return_inverse=True)[1]
@@ -244,12 +347,13 @@ def _changed_rows(shard: Table, neighbour: Table, worker: int) -> Matrix:
         raise InputError(
             f"neighbours[{worker}] has {neighbour.count} rows and its shard {shard.count}. {rule}"
         )
-    everything = np.arange(shard.count)
-    old, new = (pytree.tree_leaves(table.take(everything)) for table in (shard, neighbour))
-    python_objects.check_finite(new, f"neighbours[{worker}]", "float64")
-    changed = np.unique(
-        np.concatenate([(a != b).nonzero()[0] for a, b in zip(old, new, strict=True)])
-    )
+    found = []
+    at_once = _COMPARED_ROWS if shard.is_streamed else shard.count
+    for rows in np.split(np.arange(shard.count), range(at_once, shard.count, at_once)):
+        old, new = (pytree.tree_leaves(table.take(rows)) for table in (shard, neighbour))
+        python_objects.check_finite(new, f"neighbours[{worker}]", "float64", rows)
+        found += [rows[(a != b).nonzero()[0]] for a, b in zip(old, new, strict=True)]
+    changed = np.unique(np.concatenate(found))
     if len(changed) > 1:
         raise InputError(f"neighbours[{worker}] differs in {len(changed)} rows. {rule}")
     return changed.astype(np.int64)

@@ -7,7 +7,7 @@ from pathlib import Path
 from distsgda.config import Config
 from distsgda.config.schema import FROM_PYTHON, DataConfig
 from distsgda.data import read_files
-from distsgda.data.checks import quote
+from distsgda.data.checks import quote, room_for_datasets
 from distsgda.data.from_files import Files, Gather, source_from_files
 from distsgda.data.from_python import source_from_python
 from distsgda.data.holding_out import held_out
@@ -20,7 +20,7 @@ _FILE_SETTINGS = ("path", "test_path", "label", "features", "drop", "group", "si
 
 
 def load(config: Config, supplied: Supplied, held: range, gather: Gather) -> Source:
-    """Read and check the data. Only one file a worker calls `gather`, and only with aggregates."""
+    """Read and check the data. `gather` is given sizes and sums, and never a row."""
     _check(config.data, supplied)
     workers = config.workers or len(held)
     if supplied.shards is not None:
@@ -31,7 +31,8 @@ def load(config: Config, supplied: Supplied, held: range, gather: Gather) -> Sou
                 "Leave workers unset."
             )
     if supplied.data is not None or supplied.shards is not None:
-        return source_from_python(config, supplied, len(held) / workers)
+        room = min(gather(room_for_datasets(config.data)))
+        return source_from_python(config, supplied, len(held) / workers, room)
     if supplied.draw:
         return source_from_draw(supplied.draw, config, workers)
     if config.data.name == "file":

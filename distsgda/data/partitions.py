@@ -18,6 +18,7 @@ from distsgda.randomness import Stream
 
 SPARES = 32
 """The most rows a worker among which `perturb=extreme` searches for its replacement."""
+BY_LABEL = ("dirichlet", "sorted")
 _MOST_CLASSES = 1000
 
 
@@ -114,7 +115,7 @@ def _positions(config: Config, held: range, sizes: Indices) -> Indices:
 
 
 def _classes(labels: NDArray[Any] | None, partition: str) -> Indices:
-    if partition not in ("dirichlet", "sorted"):
+    if partition not in BY_LABEL:
         return NO_ROWS
     if labels is None:
         raise InputError(

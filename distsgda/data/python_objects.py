@@ -1,34 +1,22 @@
-"""Reading users' tensors, arrays, DataFrames and Datasets as tables, without changing them."""
+"""Reading users' tensors, arrays and DataFrames as tables, without changing them."""
 
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset, IterableDataset, TensorDataset
+from torch.utils.data import Dataset, TensorDataset
 
-from distsgda import randomness
 from distsgda._torch import pytree
 from distsgda.data.checks import first_few, first_unusable
-from distsgda.data.rows import Indices, Matrix, Table, concatenate, is_sparse, table_of
+from distsgda.data.rows import Indices, Matrix, Table, is_sparse, table_of
 from distsgda.errors import InputError
-from distsgda.randomness import Stream
-from distsgda.seeding import preserved_globals, run_generators, seed_globals
 
-_FORMS = "Give a tensor or an array, a tuple or dict of them, or a map-style Dataset."
+FORMS = "Give a tensor or an array, a tuple or dict of them, or a map-style Dataset."
 
 
 def as_table(data: Any, name: str) -> Table:
-    """A data object as a `Table`. `name` is what errors call it."""
-    if type(data) is TensorDataset:
-        data = data.tensors
-    if isinstance(data, IterableDataset) or (
-        isinstance(data, Dataset) and not hasattr(data, "__len__")
-    ):
-        raise InputError(f"{name} is a Dataset without random access or a length. {_FORMS}")
-    if is_dataset(data):
-        table = Table(len(data), lambda index: _read_items(data, index, name))
-    else:
-        table = table_of(as_matrices(data, name)[0])
+    """A data object other than a Dataset as a `Table`. `name` is what errors call it."""
+    table = table_of(as_matrices(data.tensors if type(data) is TensorDataset else data, name)[0])
     if table.count == 0:
         raise InputError(f"{name} has no rows.")
     return table
@@ -58,6 +46,8 @@ def is_dataset(data: Any) -> bool:
     """Whether the object gives its rows one at a time, and need not hold them in memory."""
     if type(data) is TensorDataset:
         return False
+    if isinstance(data, Dataset):
+        return True
     is_array = hasattr(data, "__array__") or is_sparse(data)
     is_nest = isinstance(data, tuple | list | dict | str)
     return hasattr(data, "__getitem__") and hasattr(data, "__len__") and not (is_array or is_nest)
@@ -66,9 +56,9 @@ def is_dataset(data: Any) -> bool:
 def as_matrices(data: Any, name: str) -> tuple[Any, int]:
     """The same nest with NumPy or SciPy members, and its number of rows."""
     members, structure = pytree.tree_flatten(data)
-    members = [_as_matrix(member, name) for member in members]
+    members = [as_matrix(member, name) for member in members]
     if not members or any(member.ndim == 0 for member in members):
-        raise InputError(f"{name} has a member without rows. {_FORMS}")
+        raise InputError(f"{name} has a member without rows. {FORMS}")
     counts = [member.shape[0] for member in members]
     if len(set(counts)) > 1:
         raise InputError(
@@ -102,12 +92,16 @@ def with_label_type(pairs: Table, labels: Matrix, dtype: np.dtype[Any]) -> Table
     return pairs.map(retyped)
 
 
-def check_finite(nest: Any, name: str, dtype: str, first_row: int = 0) -> None:
-    """Refuse rows with a value that is NaN, infinite or too large for `dtype`."""
+def check_finite(nest: Any, name: str, dtype: str, rows: Indices | None = None) -> None:
+    """Refuse rows with a value that is NaN, infinite or too large for `dtype`.
+
+    `rows` has their numbers, if these do not count from 0.
+    """
     for member in pytree.tree_leaves(nest):
         if cell := first_unusable(member, dtype):
+            row = cell[0] if rows is None else rows[cell[0]]
             raise InputError(
-                f"Row {first_row + cell[0]} of {name} has a value that is NaN, infinite or too "
+                f"Row {row} of {name} has a value that is NaN, infinite or too "
                 f"large for {dtype}. Mend or remove the row."
             )
 
@@ -143,7 +137,8 @@ def in_order(member: Any, wanted: list[str] | None, what: str) -> Any:
     return member[[labels[places[name]] for name in wanted]]
 
 
-def _as_matrix(member: Any, name: str) -> Matrix:
+def as_matrix(member: Any, name: str) -> Matrix:
+    """One member of a data object, as a NumPy array or a SciPy matrix."""
     if is_sparse(member):
         import scipy.sparse
 
@@ -159,26 +154,9 @@ def _as_matrix(member: Any, name: str) -> Matrix:
     if array.dtype.kind not in "biuf":
         raise InputError(
             f"{name} holds a {type(member).__name__} that is not real numbers: "
-            f"encode text first, as in labels == 'yes'. {_FORMS}"
+            f"encode text first, as in labels == 'yes'. {FORMS}"
         )
     return array
-
-
-def _read_items(dataset: Any, index: Indices, name: str) -> Any:
-    """A Dataset's items, each under its own seed so that all ranks' random transforms agree."""
-    wanted = index if len(index) else np.zeros(1, np.int64)
-    seeds = randomness.integers(randomness.keys(0, Stream.SYNTHETIC, wanted), 2**32)
-    items = []
-    with preserved_globals(), run_generators():
-        for row, seed in zip(wanted.tolist(), seeds.tolist(), strict=True):
-            seed_globals(seed)
-            items.append(
-                pytree.tree_map(lambda part: _as_matrix(part, name)[None].copy(), dataset[row])
-            )
-    try:
-        return pytree.tree_map(lambda member: member[: len(index)], concatenate(items))
-    except ValueError:
-        raise InputError(f"The items of {name} differ in shape. Pad them to one shape.") from None
 
 
 def _are_places(names: list[str]) -> bool:

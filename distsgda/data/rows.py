@@ -4,9 +4,10 @@ Both keep the user's own form, which is a matrix, or a tuple or dict of matrices
 """
 
 import hashlib
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -36,6 +37,8 @@ class Rows:
     count: int
     most_padded: int | None = None
     """Batches of more sparse rows than this come without padding. None pads them all."""
+    is_streamed: ClassVar[bool] = False
+    """Whether the rows are too many to hold, and only `take` gives them."""
 
     @property
     def sparse_columns(self) -> list["SparseColumn"]:
@@ -54,6 +57,10 @@ class Rows:
         """The rows that `index` names."""
         is_large = self.most_padded is not None and index.numel() > self.most_padded
         return take(self.columns, index, ragged=is_large and index.ndim == 1)
+
+    def at_once(self, wanted: int) -> int:
+        """How many rows to take for a batch of evaluation: fewer, if they are large and read."""
+        return wanted
 
     def to(self, device: torch.device) -> "Rows":
         """The same rows on a device."""
@@ -78,6 +85,10 @@ def blocks(table: Rows, size: int) -> Iterator[Batch]:
 
     Dense pieces are views, since copying a large test set would cost more than scoring it.
     """
+    if table.is_streamed:
+        batches = torch.arange(table.count).split(table.at_once(size))
+        yield from map(table.take, batches if table.count else ())
+        return
     is_sparse, ragged = table.slots > 0, table.most_padded is not None
     if is_sparse and not ragged:
         size = min(size, max(1, PADDED_ENTRIES // table.slots))
@@ -148,6 +159,19 @@ class Table:
     count: int
     take: Callable[[Indices], Any]
     """A copy of the rows that an ascending index names, as a nest of matrices."""
+    take_anew: Callable[[Indices, Indices], Any] | None = None
+    """The same with a seed for each row, where rows may come from a Dataset."""
+    is_streamed: bool = False
+    """Whether the rows are too many to hold, or to read through before training."""
+
+    def read(self, index: Indices, seeds: Indices) -> Any:
+        """The rows that an ascending index names, with random transforms under these seeds."""
+        return self.take_anew(index, seeds) if self.take_anew else self.take(index)
+
+    def row_bytes(self) -> int:
+        """The size of one row's dense members."""
+        blank = pytree.tree_leaves(self.take(NO_ROWS))
+        return sum(m.itemsize * math.prod(m.shape[1:]) for m in blank if not is_sparse(m))
 
     def chunks(self) -> Iterator[Any]:
         """All the rows, a few megabytes at a time. An empty table has one empty chunk."""
@@ -158,11 +182,21 @@ class Table:
 
     def only(self, rows: Indices) -> "Table":
         """The table of these rows alone."""
-        return Table(len(rows), lambda index: self.take(rows[index]))
+        return Table(
+            len(rows),
+            lambda index: self.take(rows[index]),
+            lambda index, seeds: self.read(rows[index], seeds),
+            self.is_streamed,
+        )
 
     def map(self, change: Callable[[Any], Any]) -> "Table":
         """The table with `change` applied to rows as they are read."""
-        return Table(self.count, lambda index: change(self.take(index)))
+        return Table(
+            self.count,
+            lambda index: change(self.take(index)),
+            lambda index, seeds: change(self.read(index, seeds)),
+            self.is_streamed,
+        )
 
 
 def is_sparse(matrix: Any) -> bool:
@@ -193,14 +227,15 @@ def chain(tables: Sequence[Table]) -> Table:
     """The tables, one after another."""
     starts = np.cumsum([0, *(table.count for table in tables)])
 
-    def take(index: Indices) -> Any:
-        cuts = np.searchsorted(index, starts)
-        touched = np.flatnonzero(np.diff(cuts)).tolist() or [0]
-        return concatenate(
-            [tables[i].take(index[cuts[i] : cuts[i + 1]] - starts[i]) for i in touched]
-        )
+    def take(index: Indices, seeds: Indices | None = None) -> Any:
+        cuts, parts = np.searchsorted(index, starts), []
+        for i in np.flatnonzero(np.diff(cuts)).tolist() or [0]:
+            span = slice(cuts[i], cuts[i + 1])
+            own = index[span] - starts[i]
+            parts.append(tables[i].take(own) if seeds is None else tables[i].read(own, seeds[span]))
+        return concatenate(parts)
 
-    return Table(int(starts[-1]), take)
+    return Table(int(starts[-1]), take, take, any(table.is_streamed for table in tables))
 
 
 def digest(members: Iterable[Matrix], *notes: Any) -> str:

@@ -4,19 +4,18 @@ S′ is S with one row replaced in each shard that `perturb` selects. `partition
 and `metrics.extreme` later searches the spare ones for `perturb=extreme`.
 """
 
-import math
 from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from distsgda import randomness
-from distsgda._torch import pytree
 from distsgda.config import Config
 from distsgda.data import partitions, synthetic
 from distsgda.data.checks import require_memory
 from distsgda.data.partitions import Assignment
-from distsgda.data.rows import NO_ROWS, Indices, Rows, Table, is_sparse, materialise
+from distsgda.data.prefetching import LiveRows, Readers, StreamedRows
+from distsgda.data.rows import Indices, Rows, Table, materialise
 from distsgda.data.shards import Sample, Shards
 from distsgda.data.source import Source, TestRows, TrainingRows
 from distsgda.randomness import Stream
@@ -55,13 +54,20 @@ def make_shards(source: Source, config: Config, held: range) -> Shards:
     needed[rows] = needed[replacement] = needed[spares] = True
     kept, renumbered = np.flatnonzero(needed), np.cumsum(needed) - 1
     batch = rows.shape[-1] if config.batch_size == "full" else int(config.batch_size)
-    table = _to_tensors(train.table.only(kept), source, config, batch)
+    own, readers = train.table.only(kept), Readers()
+    table = _to_tensors(own, source, config, batch, readers)
+    if train.is_live and not table.is_streamed:
+        table = LiveRows(table.columns, table.count, source=own, readers=readers)
     _check_padding(table, train.origin[kept], config, len(held) * batch)
     rows = renumbered[rows]
     present = np.arange(rows.shape[-1]) < sizes[..., None]
     weights = np.repeat(1 / (workers * sizes[:, 0]), sizes[:, 0])
     by_dataset = [rows[:, d][present[:, d]] for d in range(rows.shape[1])]
     clusters = None if train.clusters is None else train.clusters[kept]
+    held_out = [
+        _test_sample(each, source, config, workers, held, readers) if each else None
+        for each in (test, validation)
+    ]
     return Shards(
         table=table,
         origin=train.origin[kept],
@@ -71,21 +77,22 @@ def make_shards(source: Source, config: Config, held: range) -> Shards:
         replacement=renumbered[replacement],
         spares=renumbered[spares],
         train=Sample(table, by_dataset, [weights] * len(by_dataset), sizes[:, 0], clusters),
-        test=_test_sample(test, source, config, workers, held) if test else None,
+        test=held_out[0],
         perturbed=perturbed,
         positives=_positives(source, train, assignment, present),
         training_rows=int(train.owners.sizes.sum()) if train.owners else train.table.count,
-        validation=_test_sample(validation, source, config, workers, held) if validation else None,
+        validation=held_out[1],
+        readers=readers,
     )
 
 
-def _to_tensors(table: Table, source: Source, config: Config, batch: int) -> Rows:
+def _to_tensors(table: Table, source: Source, config: Config, batch: int, readers: Readers) -> Rows:
     """The rows as tensors. Engines need one shape for all training batches, of `batch` rows."""
-    blank = pytree.tree_leaves(table.take(NO_ROWS))
-    row_bytes = sum(m.itemsize * math.prod(m.shape[1:]) for m in blank if not is_sparse(m))
+    if table.is_streamed:
+        return StreamedRows.of(table, readers)
     require_memory(
         config.data,
-        table.count * row_bytes,
+        table.count * table.row_bytes(),
         f"Holding {table.count:,} rows",
         "Lower samples_per_worker or give fewer rows",
     )
@@ -141,13 +148,13 @@ def _positives(
 
 
 def _test_sample(
-    test: TestRows, source: Source, config: Config, workers: int, held: range
+    test: TestRows, source: Source, config: Config, workers: int, held: range, readers: Readers
 ) -> Sample:
     if test.counts is None:
         edges = test.table.count * np.arange(held.start, held.stop + 1) // workers
     else:
         edges = np.cumsum([0, *test.counts])
     mine = np.arange(edges[0], edges[-1])
-    table = _to_tensors(test.table.only(mine), source, config, 0)
+    table = _to_tensors(test.table.only(mine), source, config, 0, readers)
     clusters = None if test.clusters is None else test.clusters[mine]
     return Sample(table, [np.arange(len(mine))], [test.weights[mine]], np.diff(edges), clusters)

@@ -1,13 +1,15 @@
 """`Shards`: what one process keeps of S, the neighbouring data S′ and the test rows."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from distsgda._torch import pytree
+from distsgda.data.prefetching import LiveRows, Readers
 from distsgda.data.rows import PADDED_ENTRIES, Batch, Indices, Rows, take
 
 
@@ -40,7 +42,7 @@ class Sample:
         rows, weights = self.rows[dataset], self.weights[dataset]
         for weight in np.unique(weights):
             alike = torch.from_numpy(rows[weights == weight])
-            for index in alike.split(size):
+            for index in alike.split(self.table.at_once(size)):
                 yield self.table.take(index), float(weight) * len(index)
 
 
@@ -75,6 +77,13 @@ class Shards:
     """How many training rows all the workers' shards were drawn from."""
     validation: Sample | None = None
     """Rows like the test rows, from `validation_data` or `data.validation_fraction`."""
+    readers: Readers = field(default_factory=Readers)
+    """The processes that read any live or streamed rows."""
+
+    @property
+    def is_live(self) -> bool:
+        """Whether training reads its rows anew at each use."""
+        return isinstance(self.table, LiveRows)
 
     def to(self, device: torch.device) -> "Shards":
         """The same shards, with their rows on a device."""
@@ -95,9 +104,11 @@ class Shards:
     def differs(self) -> NDArray[np.bool_]:
         """Whether the replacement's content differs from the row that it replaces: rows repeat."""
         pairs = torch.from_numpy(np.stack([self.replaced.ravel(), self.replacement.ravel()]))
-        found = []
-        for some in pairs.split(max(1, PADDED_ENTRIES // max(1024, self.table.slots)), dim=1):
-            old, new = (pytree.tree_leaves(take(self.table.columns, rows)) for rows in some)
+        found, table = [], self.table
+        padded = table.take if table.is_streamed else partial(take, table.columns)
+        at_once = table.at_once(max(1, PADDED_ENTRIES // max(1024, table.slots)))
+        for some in pairs.split(at_once, dim=1):
+            old, new = (pytree.tree_leaves(padded(rows)) for rows in some)
             unequal = [(a != b).reshape(len(a), -1) for a, b in zip(old, new, strict=True)]
             found.append(torch.cat(unequal, dim=1).any(dim=1))
         return torch.cat(found).cpu().numpy().reshape(self.position.shape)

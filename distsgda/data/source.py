@@ -82,6 +82,8 @@ class TrainingRows:
     labels: NDArray[Any] | None = None
     owners: GivenPartition | None = None
     clusters: Indices | None = None
+    is_live: bool = False
+    """Whether training reads them anew at each use: they are random, or too many to hold."""
 
 
 @dataclass(frozen=True)
@@ -128,6 +130,12 @@ class Source:
     slots: int = 0
     """The longest sparse row anywhere. All processes pad to it, so that they round alike."""
     validation: TestRows | None = None
+
+    @property
+    def is_streamed(self) -> bool:
+        """Whether the training, test or validation rows are too many to hold."""
+        parts = self.train, self.test, self.validation
+        return any(isinstance(p, TrainingRows | TestRows) and p.table.is_streamed for p in parts)
 
     @property
     def notes(self) -> SourceNotes:

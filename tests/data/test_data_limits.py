@@ -87,7 +87,7 @@ def test_a_file_is_judged_by_all_that_it_unpacks_to(tmp_path, name, content):
 
 class Huge(Dataset):
     def __len__(self):
-        return 10**6
+        return 10**12
 
     def __getitem__(self, row):
         assert row == 0
