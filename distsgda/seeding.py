@@ -161,7 +161,7 @@ def preserved_globals() -> Iterator[None]:
     Runs in several threads take turns, since torch's tracer and settings are process-wide too.
     """
     with _one_run:
-        of_gpu = _gpu_generators()
+        of_gpu = torch.cuda.default_generators  # Of every GPU, since the run may pick another.
         states, gpu_states = get_states(GLOBAL), get_states(of_gpu)
         outer = _this.own
         _this.own = _OwnGenerators() if outer or other_threads() else None
@@ -228,6 +228,8 @@ def set_states(generators: Iterable[Generator], states: Iterable[Any]) -> None:
 
 def _comparable(state: Any) -> Any:
     """States hold arrays and tensors, which `==` would compare entry by entry."""
+    if isinstance(state, tuple) and isinstance(state[0], int):  # Python's, of 625 numbers.
+        return state
     if isinstance(state, dict | tuple | list):
         return tuple(map(_comparable, state.values() if isinstance(state, dict) else state))
     return np.asarray(state).tobytes() if hasattr(state, "shape") else state

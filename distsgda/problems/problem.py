@@ -32,8 +32,8 @@ class Problem:
         primal_loss: What x minimises in place of `loss`, as in the non-saturating GAN.
         project_x: A projection such as `Ball`, or a dict of them by tensor, to follow each step.
         project_y: The same for y.
-        metrics: `metrics(x, y, batch)`: scalars by name, logged as NAME/train and NAME/test. One
-            that is not a mean over the batch, such as F1, is taken over the whole set.
+        metrics: `metrics(x, y, batch)`: scalars by name, logged as NAME/train, NAME/test and
+            NAME/validation. One that is not a batch mean, such as F1, is taken over the whole set.
         scores: `scores(x, batch)`: each row's score and its 0/1 label, from which AUC is logged.
         pictures: `pictures(x, y)`: images [count, channels, height, width] from 0 to 1, by name.
         objective_limit: A run whose `objective/train` ends above this counts as diverged.
@@ -76,11 +76,19 @@ class Noise:
     def __init__(self, *shape: int) -> None:
         self.shape = shape
 
-    def draw(self, keys: randomness.Keys, dtype: torch.dtype) -> Tensor:
+    def draw(
+        self, keys: randomness.Keys, dtype: torch.dtype, device: torch.device | None = None
+    ) -> Tensor:
         """One draw for each key: a tensor of the shape [*keys.shape, *self.shape]."""
-        entries = randomness.fold(keys[..., None], np.arange(math.prod(self.shape)))
-        values = self.from_uniform(torch.from_numpy(randomness.uniform(entries)))
-        return values.to(dtype).reshape(*keys.shape, *self.shape)
+        count = math.prod(self.shape)
+        if device is None or device.type == "cpu":
+            entries = randomness.fold(keys[..., None], np.arange(count))
+            values = torch.from_numpy(randomness.uniform(entries))
+        else:
+            parents = torch.as_tensor(keys.view(np.int64), device=device)[..., None]
+            bits = randomness.fold_on_device(parents, torch.arange(count, device=device))
+            values = ((bits >> 12) & (2**52 - 1)).double().add_(0.5).mul_(2.0**-52)
+        return self.from_uniform(values).to(dtype).reshape(*keys.shape, *self.shape)
 
     def from_uniform(self, values: Tensor) -> Tensor:
         """The inverse of the distribution function."""
