@@ -64,8 +64,8 @@ class LoopEngine(SerialEngine):
 
     name = "loop"
 
-    def __init__(self, trial: Trial, stacks: Sequence[Stack]) -> None:
-        super().__init__(stacks, trial.table)
+    def __init__(self, trial: Trial, stacks: Sequence[Stack], table: Rows) -> None:
+        super().__init__(stacks, table)
         self.step, self.watched = trial.step, trial if trial.may_change else None
         if self.watched:  # The trial may have had other threads, which round differently.
             trial.repeat_first_step()

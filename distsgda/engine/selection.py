@@ -13,6 +13,7 @@ import torch
 from torch.fx import GraphModule
 
 from distsgda._torch import pytree
+from distsgda.data.prefetching import LiveRows
 from distsgda.distributed.world import WorldGroup
 from distsgda.engine.compiled import compile_kernel, has_compiler
 from distsgda.engine.cuda_graphs import CudaGraphEngine
@@ -20,6 +21,7 @@ from distsgda.engine.draws import Draws
 from distsgda.engine.folding import folded
 from distsgda.engine.inplace import InPlaceEngine
 from distsgda.engine.kernel_cache import cache_folder
+from distsgda.engine.live import LiveEngine, LiveTable
 from distsgda.engine.loop import Engine, LoopEngine
 from distsgda.engine.stack import Stack
 from distsgda.engine.step import LocalStep, assign
@@ -49,23 +51,31 @@ class EngineSelector:
     def __post_init__(self) -> None:
         self.step, self.table = self.trial.step, self.trial.table
         self.example = self.trial.second_draw(self.draws)
+        self.live = None
+        if isinstance(self.table, LiveRows):  # The engine then steps on the items just read.
+            self.live = LiveTable(self.table, self.example, self.draws, self.world)
+            self.table, self.example = self.live.rows, self.live.example
 
     def select(self, setting: str, earlier: str) -> Engine:
         """The engine that `setting` asks for. `earlier` is that of a resumed run, or "auto"."""
+        engine = self._select(setting, earlier)
+        return LiveEngine(engine, self.live) if self.live else engine
+
+    def _select(self, setting: str, earlier: str) -> Engine:
         wanted = earlier if setting == "auto" else setting
         try:
             if wanted == "loop":
-                return LoopEngine(self.trial, self.stacks)
+                return LoopEngine(self.trial, self.stacks, self.table)
             with cache_folder():
                 return self._fast(wanted)
         except Untraceable as obstacle:
             if setting == "auto" != wanted:
-                return self.select("auto", "auto")
+                return self._select("auto", "auto")
             if setting != "auto":
                 raise InputError(
                     f"engine={wanted} cannot run this step, because {obstacle}: use engine=auto."
                 ) from obstacle
-            return _because(obstacle, LoopEngine(self.trial, self.stacks))
+            return _because(obstacle, LoopEngine(self.trial, self.stacks, self.table))
 
     def _fast(self, wanted: str) -> Engine:
         graph = self._everywhere(self._trace)

@@ -62,11 +62,12 @@ class Trial:
         self.keeps_state = step.functional.python_state(step.rule, step.hooks).may_differ_from(
             state
         )
-        self.obstacle = KEEPS_STATE if self.keeps_state else None
+        declared = next(filter(None, (hook.needs_loop for hook in step.hooks)), None)
+        self.obstacle = KEEPS_STATE if self.keeps_state else declared
         """Why the step needs the loop, if that is known already."""
         self.graph: GraphModule | None = None
         """The step's trace, if the trial has needed it."""
-        if self.is_random and not self.keeps_state:
+        if self.is_random and not self.obstacle:
             self.obstacle = self._try_keys(draws) if allows_keys else BEGAN_WITHOUT_KEYS
         self.may_change = self.keeps_state or (self.is_random and seeding.is_exposed())
         """Whether the same step could give another result later in the run."""

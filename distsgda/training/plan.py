@@ -19,7 +19,7 @@ from distsgda.data import Shards
 from distsgda.distributed.layout import Layout
 from distsgda.engine.selection import LARGE_MODEL
 from distsgda.engine.step import LocalStep
-from distsgda.errors import InputError
+from distsgda.errors import InputError, gigabytes
 from distsgda.metrics.risks import has_closed_forms
 
 # Seconds on one core.
@@ -27,6 +27,7 @@ PER_MULTIPLY, PER_BYTE, PER_SORTED_ROW = 2e-11, 1e-10, 1e-8
 PER_REPLICA_STEP, PER_CALL, PER_COMPILED_CALL, PER_OPERATION = 6e-8, 2e-4, 2e-6, 2e-6
 PER_CACHED_ENTRY, PER_ENTRY, CACHED_ENTRIES = 1e-10, 6e-10, 2**18
 PER_MESSAGE, PER_FORK, COMPILING = 5e-4, 0.05, 5.0
+PER_DATASET_ITEM = 2e-4
 UNCOMPILED = 6
 """How many times longer a replica's step takes in a stack that is not compiled."""
 THREAD_EFFICIENCY = 0.7
@@ -97,8 +98,8 @@ class CostModel:
         on_gpu: int,
     ) -> None:
         """`on_host` processes share this host, and `on_gpu` this GPU if there is one."""
-        self.on_gpu = on_gpu
-        self.config, self.layout, self.on_host = config, layout, on_host
+        self.config, self.layout, self.on_host, self.on_gpu = config, layout, on_host, on_gpu
+        self.is_live = shards.is_live
         functional = self.functional = step.functional
         row, noise = (
             pytree.tree_leaves(shards.table.take(torch.tensor([0]))),
@@ -155,8 +156,8 @@ class CostModel:
                 remedy = f"lower batch_size={config.batch_size}"
             remedy += ", use fewer workers or more hosts" * (layout.most_held > 1)
             raise InputError(
-                f"One replicate needs about {needed / 1e9:.3g} GB in each process, and the limit "
-                f"is {limit / 1e9:.3g} GB: {remedy}, or raise memory_gb."
+                f"One replicate needs about {gigabytes(needed)} in each process, and the limit "
+                f"is {gigabytes(limit)}: {remedy}, or raise memory_gb."
             )
         # Offloading does not shrink the worker averages and keys, which memory_gb leaves out.
         waiting = 2 * len(layout.sides) * functional.start.nbytes + 64 * layout.most_held
@@ -167,8 +168,8 @@ class CostModel:
         }
         if (total := sum(kept.values())) > (memory := psutil.virtual_memory().total):
             raise InputError(
-                f"The run needs about {total / 1e9:.3g} GB even if its replicates take turns, and "
-                f"this host has {memory / 1e9:.3g} GB: lower {max(kept, key=kept.__getitem__)}."
+                f"The run needs about {gigabytes(total)} even if its replicates take turns, and "
+                f"this host has {gigabytes(memory)}: lower {max(kept, key=kept.__getitem__)}."
             )
         return max(size for size in self._equal_shares() if size * needed <= limit)
 
@@ -178,6 +179,7 @@ class CostModel:
         replicas = config.replicates.count * layout.most_held / lanes
         calls = {"compiled": PER_COMPILED_CALL, "vectorised": PER_CALL}
         step = calls.get(engine, 2 * replicas * PER_CALL) + replicas * self.step_seconds
+        step += self.is_live * replicas * self.batch_size * PER_DATASET_ITEM
         round = len(layout.sides) * config.local_steps * step
         round += PER_MESSAGE * (layout.processes - 1) ** 0.5
         block = max(BLOCK_SECONDS / round, offloads * OFFLOADED_STEPS / config.local_steps)
@@ -240,6 +242,7 @@ class CostModel:
         return (
             sys.platform == "linux"
             and self.layout.processes == 1
+            and not self.is_live  # Its readers take the other cores, and fill one table.
             and self.functional.device.type == "cpu"
             and self.functional.trained.size <= LARGE_MODEL
             and 2 * self.config.replicates.count * self.replicate_bytes <= self._memory_limit()
