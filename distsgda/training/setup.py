@@ -24,6 +24,7 @@ from distsgda.config.values import is_plain
 from distsgda.data import Shards, Supplied
 from distsgda.distributed.compression import ErrorFeedback, TopK, codec_for
 from distsgda.distributed.layout import Layout, choose_layout
+from distsgda.distributed.shadow_group import gather_gpus
 from distsgda.distributed.world import WorldGroup
 from distsgda.engine.draws import Draws
 from distsgda.engine.kernel_cache import cache_folder
@@ -200,7 +201,9 @@ def set_up(arguments: TrainingArguments, world: WorldGroup) -> Setup:
         start = [functional.start, functional.start_buffers, functional.frozen]
         code = [problem, rule, *filter(None, (arguments.optimizers, arguments.schedule))]
         identity |= {"start": fingerprint(start), "code": fingerprint(code, False)}
-    costs = CostModel(config, layout, step, shards, len(world.local_ranks))
+    gpus = gather_gpus(world, device)
+    sharing = len(world.local_ranks), gpus.count(gpus[world.rank])
+    costs = CostModel(config, layout, step, shards, *sharing)
     identity = json.loads(json.dumps(identity))
     parts = config, lr_source, layout, network, step, shards, source.notes, costs, identity
     return Setup(*parts, allows_keys)
