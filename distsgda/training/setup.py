@@ -145,7 +145,11 @@ class Setup:
         """Which bounds cover the run. The smallest shard is by default this process's."""
         samples = smallest_shard or int(self.shards.sizes.min())
         parts = self.config, self.step.functional, self.step.rule, self.network
-        return coverage_of(*parts, samples, self.source.fresh_samples)
+        coverage = coverage_of(*parts, samples, self.source.fresh_samples)
+        if not self.shards.is_live:
+            return coverage
+        unmet = "they need rows that are all known and fixed, and these are read anew at each use"
+        return replace(coverage, unmet=(*coverage.unmet, unmet))
 
 
 def is_setting(value: Any) -> bool:
@@ -181,6 +185,8 @@ def set_up(arguments: TrainingArguments, world: WorldGroup) -> Setup:
         _check_switches(config, network, rule)
         reading = replace(config, data=replace(config.data, normalize=normalize))
         problem, source = _problem_and_data(arguments, reading, layout, world)
+    if source.is_streamed:  # Closed forms take all rows at once.
+        problem = replace(problem, exact=None)
     functional = FunctionalProblem(problem, getattr(torch, config.dtype), device)
     world.broadcast([functional.start, functional.start_buffers, *functional.frozen.values()])
     if config.lr is None:
