@@ -51,7 +51,7 @@ def builder_for(
     if section.get("_target_", "") is None:
         raise InputError(f"This run's {group} came from Python: pass it to distsgda.train again.")
     if "_target_" in section:
-        function = _imported(group, section["_target_"])
+        function = imported(f"{group}._target_", section["_target_"])
     elif section.get("name") in built_in:
         function = built_in[section["name"]]
     else:
@@ -66,7 +66,7 @@ def builder_for(
         if annotation in _CHECKED_TYPES:
             options[key] = _converted(f"{group}.{key}", value, annotation)
         elif isinstance(value, dict) and "_target_" in value:
-            _imported(f"{group}.{key}", value["_target_"])
+            imported(f"{group}.{key}._target_", value["_target_"])
             options[key] = _instantiated(value)
     return Builder(function, options)
 
@@ -79,7 +79,8 @@ def _instantiated(section: dict[str, Any]) -> Any:
         raise error.__cause__ or error from None
 
 
-def _imported(group: str, target: str) -> Callable[..., Any]:
+def imported(key: str, target: str) -> Callable[..., Any]:
+    """The function or class that the setting `key` names as `module.function`."""
     # `python -m distsgda` sees the modules in the current folder, and so should `distsgda`.
     import_from_current_folder()
     try:
@@ -89,11 +90,11 @@ def _imported(group: str, target: str) -> Callable[..., Any]:
         if any(frame.name == "<module>" for frame in frames):
             raise  # The module was found, and the fault lies in it.
         raise InputError(
-            f"{group}._target_={target} cannot be imported ({error}): "
+            f"{key}={target} cannot be imported ({error}): "
             "name it as module.function, with the module installed or in the current folder."
         ) from error
     if not callable(function):
-        raise InputError(f"{group}._target_={target} must name a function or a class.")
+        raise InputError(f"{key}={target} must name a function or a class.")
     return function
 
 

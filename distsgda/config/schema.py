@@ -210,6 +210,8 @@ class Config:
     solver: SolverConfig = field(default_factory=SolverConfig)
     eval_every: int | None = up_to(MOST_ROUNDS, default=None)
     early_stopping: EarlyStoppingConfig = field(default_factory=EarlyStoppingConfig)
+    callbacks: list[str] = field(default_factory=list)
+    """Each as `module.function`. From Python, `train` also takes the functions themselves."""
 
     shadow: str = one_of("auto", "group", "inline", "off")
     allreduce: str = one_of("auto", "native")

@@ -28,6 +28,7 @@ COVERED_SETTINGS = {
     *("participation", "replicates", "dtype", "average", "risks", "solver", "eval_every", "shadow"),
     *("allreduce", "shared_memory", "device", "engine", "threads", "memory_gb", "timeout", "out"),
     *("checkpoints", "checkpoint_every", "checkpoint_seconds"),
+    "callbacks",  # A run that one of them stops withholds its bounds by itself.
     *("compression.fraction", "compression.step"),  # Their `compression` is not covered.
     *("schedule.horizon", "schedule.final", "schedule.step_size", "schedule.gamma"),  # Nor theirs.
     # `early_stopping.metric`, which switches these on, is not covered.

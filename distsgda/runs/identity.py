@@ -23,7 +23,7 @@ LOCAL = {
 """The settings that may differ between the ranks of one run."""
 INCIDENTAL = LOCAL | {
     *("rounds", "shadow", "allreduce", "shared_memory", "engine"),
-    *("timeout", "checkpoints", "checkpoint_every", "checkpoint_seconds"),
+    *("timeout", "checkpoints", "checkpoint_every", "checkpoint_seconds", "callbacks"),
 }
 """The settings that may differ between the attempts at one run."""
 DIGESTS = {
