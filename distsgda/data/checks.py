@@ -13,7 +13,7 @@ import psutil
 from distsgda.config import Config
 from distsgda.config.schema import DataConfig
 from distsgda.data.rows import Matrix, is_sparse
-from distsgda.errors import InputError
+from distsgda.errors import InputError, gigabytes
 
 COMPRESSED: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open}
 _SAMPLE_BYTES, _BLOCK_BYTES = 2**14, 2**20
@@ -28,7 +28,7 @@ def require_memory(data: DataConfig, needed: float, what: str, remedy: str) -> N
     if needed > limit:
         bound = "is free" if data.max_gb is None else "is allowed by data.max_gb"
         raise InputError(
-            f"{what} needs about {needed / 1e9:,.3g} GB of memory, and {limit / 1e9:,.3g} GB "
+            f"{what} needs about {gigabytes(needed)} of memory, and {gigabytes(limit)} "
             f"{bound}. {remedy}, or set data.max_gb higher to try anyway."
         )
 

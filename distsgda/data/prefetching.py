@@ -3,19 +3,21 @@
 A thread could not do it, since a transform draws from generators that the whole process shares.
 """
 
+import fcntl
 import gc
 import mmap
 import os
+import stat
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection
 from operator import itemgetter
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import psutil
 import torch
 from torch import Tensor
 
@@ -86,7 +88,7 @@ class Prefetcher:
         self.wait()
         if self.readers.count and self not in self.readers.started and forking.is_safe():
             self.readers.started.append(self)
-            serve = partial(self._serve, psutil.Process().open_files())
+            serve = partial(self._serve, _file_positions())
             self._forks.extend(forking.Fork(serve) for _ in range(self.readers.count))
         self._parts = request.split(len(self._forks) or 1)
         with suppress(ConnectionError):
@@ -121,9 +123,9 @@ class Prefetcher:
             for place in places if wants_checksums else ():
                 self.checksums[place] = checksum(each[place : place + 1] for each in self.buffers)
 
-    def _serve(self, files: list[Any], pipe: Connection) -> None:
-        for file in files:
-            _reopen(file)
+    def _serve(self, positions: dict[int, int], pipe: Connection) -> None:
+        for descriptor in _file_positions().keys() & positions:
+            _reopen(descriptor, positions[descriptor])
         seeding.use_global_generators()
         gc.enable()  # The trainer switches it off within a block of rounds.
         while True:
@@ -181,10 +183,20 @@ def _shared(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Matrix:
     return np.ndarray(shape, dtype, mmap.mmap(-1, max(1, size)))
 
 
-def _reopen(file: Any) -> None:
+def _file_positions() -> dict[int, int]:
+    """By descriptor, of the files that are open for reading. psutil would miss temporary ones."""
+    positions = {}
+    for link in Path("/proc/self/fd").iterdir():
+        with suppress(OSError):  # Another thread may close it meanwhile.
+            if int(link.name) > 2 and link.is_file() and link.lstat().st_mode & stat.S_IRUSR:
+                positions[int(link.name)] = os.lseek(int(link.name), 0, os.SEEK_CUR)
+    return positions
+
+
+def _reopen(descriptor: int, position: int) -> None:
     """Give a reader its own position in a file. A fork shares it, so one seek would move all."""
-    if file.mode in ("r", "r+"):
-        own = os.open(f"/proc/self/fd/{file.fd}", file.flags & os.O_ACCMODE)
-        os.lseek(own, file.position, os.SEEK_SET)
-        os.dup2(own, file.fd)
-        os.close(own)
+    mode = fcntl.fcntl(descriptor, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_APPEND)
+    own = os.open(f"/proc/self/fd/{descriptor}", mode)
+    os.lseek(own, position, os.SEEK_SET)
+    os.dup2(own, descriptor)
+    os.close(own)
