@@ -16,8 +16,8 @@ import torch
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 PR_SET_PDEATHSIG = 1
-NO_ARITHMETIC = ("ipykernel", "IPython", "zmq", "rich", "tqdm")
-"""Packages whose threads stand by in a notebook or behind a progress bar."""
+NO_ARITHMETIC = ("ipykernel", "IPython", "zmq", "rich", "tqdm", "distsgda.training.openmp")
+"""Packages and modules whose threads only stand by, as in a notebook or behind a progress bar."""
 
 
 class Fork:
@@ -59,9 +59,10 @@ def is_safe() -> bool:
         return False
     others = {thread.ident for thread in threading.enumerate()} - {threading.get_ident()}
     for frame in (frame for ident, frame in sys._current_frames().items() if ident in others):
-        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        module = frame.f_globals.get("__name__", "")
+        package = module.partition(".")[0]
         # The standard library calls a thread's own target from a method named `run`.
         waits = package in sys.stdlib_module_names and frame.f_code.co_name != "run"
-        if not waits and package not in NO_ARITHMETIC:
+        if not waits and {package, module}.isdisjoint(NO_ARITHMETIC):
             return False
     return True

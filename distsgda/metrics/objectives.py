@@ -142,7 +142,8 @@ class ObjectiveMeter:
         dataset = replicate // self.config.replicates.seeds
         shards = zip(self.groups.layout.held, self.samples[part].by_worker(dataset), strict=True)
         for worker, (rows, weights) in shards:
-            pieces = np.array_split(np.arange(len(rows)), -(-len(rows) // ROWS_AT_ONCE) or 1)
+            at_once = self.samples[part].table.at_once(ROWS_AT_ONCE)
+            pieces = np.array_split(np.arange(len(rows)), -(-len(rows) // at_once) or 1)
             coordinates = PARTS.index(part), replicate, worker, np.arange(len(pieces))
             keys = randomness.keys(self.config.seed, Stream.EVALUATION, *coordinates)
             for key, piece in zip(keys, pieces, strict=True):
@@ -220,13 +221,13 @@ class WholeSetMetrics:
     def values(self, models: Tensor, part: str, names: list[str]) -> Mapping[str, Floats]:
         """Each metric's value for each replicate."""
         found = np.full((len(names), len(models)), np.nan)
-        if self.is_scattered:
+        if obstacle := self._obstacle(part):
             if self.groups.side.place == 0:
                 warnings.warn(
                     f"The metric {', '.join(names)} is not a mean over the batch, so it needs all "
-                    "rows in one process, and with one file a worker they stay apart. It is logged "
-                    "as nan: return means, such as the shares of true and false positives, and "
-                    "combine them afterwards, or train in one process.",
+                    f"{obstacle}. It is logged as nan: return means, such as the shares of true "
+                    "and false positives, and combine them afterwards"
+                    f"{', or train in one process' * self.is_scattered}.",
                     stacklevel=1,
                 )
         else:
@@ -241,7 +242,7 @@ class WholeSetMetrics:
     ) -> dict[str, Floats]:
         """[replicates, GROUPS] for each metric, by the jackknife that leaves out one group."""
         found = np.zeros((len(names), len(models), GROUPS))
-        for replicate, model in enumerate([] if self.is_scattered else models):
+        for replicate, model in enumerate([] if self._obstacle(part) else models):
             arguments, rows = self._gathered(part, replicate)
             own = self._joined(torch.from_numpy(row_groups[rows]).to(models.device))
             present = own.unique().tolist()
@@ -251,6 +252,13 @@ class WholeSetMetrics:
             without = np.array([self._on(model, rest, replicate, names) for rest in rests])
             found[:, replicate, present] = (1 - 1 / len(present)) * (without.mean(0) - without).T
         return dict(zip(names, found, strict=True))
+
+    def _obstacle(self, part: str) -> str | None:
+        """Why the rows cannot make one batch, if they cannot."""
+        if self.is_scattered:
+            return "rows in one process, and with one file a worker they stay apart"
+        is_streamed = self.meter.samples[part].table.is_streamed
+        return f"{part} rows at once, and they are too many to hold" if is_streamed else None
 
     def _departs(self, model: Tensor, part: str, replicate: int, first: int, second: int) -> Any:
         meter = self.meter

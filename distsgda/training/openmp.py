@@ -14,7 +14,6 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-THREAD_NAME = __name__
 WATCH_SECONDS, SPARE_TEAM_SECONDS = 0.1, 5.0
 """The team ends now and then, since on an idle machine it is quicker to spin than to sleep."""
 BUSY_PREEMPTIONS = 6
@@ -33,7 +32,7 @@ def short_spins_when_busy() -> Iterator[None]:
         yield
         return
     done = threading.Event()
-    watcher = threading.Thread(target=_watch, args=(library, done), name=THREAD_NAME, daemon=True)
+    watcher = threading.Thread(target=_watch, args=(library, done), name=__name__, daemon=True)
     watcher.start()
     try:
         yield
