@@ -161,6 +161,16 @@ def is_setting(value: Any) -> bool:
     return value is None or isinstance(value, str)
 
 
+def build_rule(arguments: TrainingArguments) -> Algorithm:
+    """The update rule that was given, or that the settings name."""
+    section = arguments.config.algorithm
+    with run_generators():
+        rule = arguments.algorithm or builder_for("algorithm", section, algorithms.BUILT_IN)()
+    if not isinstance(rule, Algorithm):
+        raise InputError(f"The algorithm is a {type(rule).__name__}, not a distsgda.Algorithm.")
+    return rule
+
+
 def set_up(arguments: TrainingArguments, world: WorldGroup) -> Setup:
     """Build the rule, the problem, the shards of S and S′ and the graph. Bad input stops here."""
     given = arguments.config
@@ -178,10 +188,8 @@ def set_up(arguments: TrainingArguments, world: WorldGroup) -> Setup:
     network = topology.build(config.topology, layout.workers, config.participation, config.seed)
     # Users' builders initialise their modules from the global generators.
     seed_globals(int(randomness.keys(config.seed, randomness.Stream.START)[0]))
+    rule = build_rule(arguments)
     with run_generators():
-        rule = (
-            arguments.algorithm or builder_for("algorithm", config.algorithm, algorithms.BUILT_IN)()
-        )
         _check_switches(config, network, rule)
         reading = replace(config, data=replace(config.data, normalize=normalize))
         problem, source = _problem_and_data(arguments, reading, layout, world)
@@ -304,9 +312,7 @@ def _problem_and_data(
     return early or built(data=source.facts), source
 
 
-def _check_switches(config: Config, network: topology.Network, rule: object) -> None:
-    if not isinstance(rule, algorithms.Algorithm):
-        raise InputError(f"The algorithm is a {type(rule).__name__}, not a distsgda.Algorithm.")
+def _check_switches(config: Config, network: topology.Network, rule: Algorithm) -> None:
     tracking, topk = config.correction == "tracking", config.compression.name == "topk"
     if tracking and not rule.allows_tracking:
         raise InputError(
