@@ -106,9 +106,10 @@ def run_training(
             checkpointer = Checkpointer(config, world, folder.path, placement.apart, notes)
             state, first_round = checkpointer.state, checkpointer.state.round
             if not stays_stopped(state.stopped_before, arguments, world):
-                state.stopped_before = 0
-            extras = arguments.callbacks, source.origins if source else None
-            trainer = build_trainer(setup, trial, world, state, folder.path, *extras)
+                state.stopped_before = state.best_round = 0
+            trainer = build_trainer(
+                setup, trial, world, state, folder.path, arguments.callbacks, source
+            )
             cleanup.callback(trainer.close)
             if source:
                 source.require_same_neighbours(trainer.replacements.table())
@@ -123,6 +124,7 @@ def run_training(
             state.columns = state.columns or columns
             trainer.callbacks.check([*columns, *trainer.evaluator.across])
             about = describe(setup, trainer) | notes
+            about |= {"stage": source.stage} if source else {}
             about["startup_seconds"] = time.perf_counter() - began
             logger = Logger(config, world, folder, console, state, trainer.evaluator, bounds, about)
             logger.claim(checkpointer.keepers)

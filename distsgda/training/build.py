@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from distsgda.config import Config
 from distsgda.distributed.chunks import Chunks
 from distsgda.distributed.communicators import AllReduceCommunicator, Communicator, communicator_for
 from distsgda.distributed.compression import codec_for, row_bytes
@@ -37,6 +38,7 @@ from distsgda.training.logger import Timer
 from distsgda.training.plan import Intervals
 from distsgda.training.replicas import Replicas
 from distsgda.training.setup import Setup
+from distsgda.training.start_from import SourceRun
 from distsgda.training.trainer import Trainer
 
 
@@ -47,7 +49,7 @@ def build_trainer(
     state: TrainerState,
     folder: Path,
     callbacks: Sequence[Callback] = (),
-    origins: torch.Tensor | None = None,
+    source: SourceRun | None = None,
 ) -> Trainer:
     """A trainer that goes on from `state`, with its replicas at the start. It writes nothing."""
     config, layout, step, costs = setup.config, setup.layout, setup.step, setup.costs
@@ -71,7 +73,8 @@ def build_trainer(
     shape = split.at_once, len(layout.held), step.message_width
     messages = shared.own if shared else (functional.start.new_empty(shape) for _ in layout.sides)
     stacks = [Stack(step.slots, message) for message in messages]
-    replicas = Replicas(stacks, config.replicates.count, split, setup.draws, groups, folder)
+    drawing = replace(setup, config=replace(config, seed=source.seed)) if source else setup
+    replicas = Replicas(stacks, config.replicates.count, split, drawing.draws, groups, folder)
 
     repays = partial(costs.repays_compiling, in_a_row=math.ceil(len(replicas.ranges) / split.lanes))
     threads, draws = state.threads if split.lanes == 1 else 1, replicas.draws[replicas.ranges[0]]
@@ -85,14 +88,19 @@ def build_trainer(
     all_reduce = AllReduceCommunicator(layout.workers, groups.side, groups.mixing, like)
     communicators = partial(communicator_for, setup.network, groups, like)
     communicator, chunks, stability = _mixing(setup, world, groups, stacks, shared, timer)
-    if origins is not None:
-        stability.origin = origins[: split.at_once].to(functional.device, copy=True)
+    if source:
+        stability.origin = source.origins[: split.at_once].to(functional.device, copy=True)
     replacements = Replacements(setup.shards, layout, config.replicates.seeds, world)
     intervals = costs.intervals(engine.name, lanes, replicas.uses_disk, replacements.row_count)
+    runner = CallbackRunner(callbacks, config, functional, replicas, world, state, folder)
+    if runner.stops_early and not config.eval_every:
+        # The usual default grows with `rounds`, which would then change what `patience` means.
+        rows = max(replacements.shards["sizes"])
+        intervals = replace(intervals, eval_every=_rounds_per_epoch(config, rows))
     start_norm, limit = float(functional.start.norm()), functional.problem.objective_limit
     return Trainer(
         replicas=replicas,
-        hooks=HookRunner(config, step, stacks, layout.held, communicators, all_reduce),
+        hooks=HookRunner(drawing.config, step, stacks, layout.held, communicators, all_reduce),
         engine=engine,
         communicator=communicator,
         chunks=chunks,
@@ -102,14 +110,14 @@ def build_trainer(
         ),
         replacements=replacements,
         divergence=DivergenceCheck(start_norm, limit, state.pace),
-        callbacks=CallbackRunner(callbacks, config, functional, replicas, world, state, folder),
+        callbacks=runner,
         intervals=Intervals(**world.gather(asdict(intervals))[0]),
         world=world,
         state=state,
         timer=timer,
         local_steps=config.local_steps,
         lane_count=lanes,
-        origins=origins,
+        origins=source.origins if source else None,
     )
 
 
@@ -152,6 +160,11 @@ def describe(setup: Setup, trainer: Trainer) -> dict[str, Any]:
             "numpy": np.__version__,
         },
     }
+
+
+def _rounds_per_epoch(config: Config, rows: int) -> int:
+    batch_size = rows if config.batch_size == "full" else int(config.batch_size)
+    return math.ceil(rows / (batch_size * config.local_steps))
 
 
 def _shared_models(setup: Setup, world: WorldGroup, replicates: int) -> SharedModels | None:

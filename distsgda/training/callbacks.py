@@ -82,6 +82,7 @@ class EarlyStopping:
     """A callback that finishes a run once a metric's mean has stopped improving.
 
     Its count is in the run's checkpoints and not in this object, so one can serve many runs.
+    Unless `eval_every` is set, the run is evaluated once an epoch.
 
     Args:
         metric: A metric of the run, or one that another callback logs.
@@ -125,11 +126,15 @@ class EarlyStopping:
         if self.metric not in now.metrics:
             self.require_among([*now.metrics, *runner.state.logged])
             return  # A callback logs it in some rounds only.
-        best, waited = runner.state.best.get(repr(self), (math.inf, 0))
+        best, round, waited = runner.state.best.get(repr(self), (math.inf, 0, 0))
         value = now.metrics[self.metric] * (1 if self.mode == "min" else -1)
-        best, waited = (value, 0) if value < float(best) - self.min_delta else (best, waited + 1)
-        runner.outcome.best[repr(self)] = best, waited
+        if value < float(best) - self.min_delta:
+            best, round, waited = value, now.round, 0
+        else:
+            waited += 1
+        runner.outcome.best[repr(self)] = best, round, waited
         if waited >= self.patience:
+            runner.outcome.best_round = round
             now.stop()
 
     def require_among(self, names: Collection[str]) -> None:
@@ -148,7 +153,8 @@ class Outcome:
     """What the callbacks of one round did: those of one rank, and in the end those of all."""
 
     logged: dict[str, list[float]] = field(default_factory=dict)
-    best: dict[str, tuple[float, int]] = field(default_factory=dict)
+    best: dict[str, tuple[float, int, int]] = field(default_factory=dict)
+    best_round: int = 0
     stop: bool = False
 
     def figures(self) -> dict[str, Floats]:
@@ -179,7 +185,8 @@ class CallbackRunner:
         self._stoppers += filter(None, [early_stopping_of(config)])
         self._others = [each for each in callbacks if not isinstance(each, EarlyStopping)]
         counts = world.gather([len(self._others), len(self._stoppers)])
-        self._may_log, self.has_any = any(n for n, _ in counts), any(map(any, counts))
+        self._may_log, self.stops_early = map(any, zip(*counts, strict=True))
+        self.has_any = self._may_log or self.stops_early
         self.current: EvaluatedRound | None = None
         self.outcome = Outcome()
         self._taken: set[str] = set()
@@ -194,16 +201,20 @@ class CallbackRunner:
         for stopper in () if self._may_log else self._stoppers:
             stopper.require_among(metrics)
 
-    def run(self, means: dict[str, float]) -> Outcome:
-        """Call them all for the round that was just evaluated, with rank 0's `means`."""
+    def run(self, means: dict[str, float], is_regular: bool) -> Outcome:
+        """Call them all for the round that was just evaluated, with rank 0's `means`.
+
+        Early stopping counts only a round that `is_regular`: one that a longer run evaluates too.
+        """
         means, self.outcome = self.world.gather(means)[0], Outcome()
         self._taken = {"round", "replicate", *means, *self.state.columns} - {*self.state.logged}
         # Early stopping comes last, so that it sees what any rank has logged.
-        for callbacks in (self._others, self._stoppers):
+        for callbacks in (self._others, self._stoppers * is_regular):
             logged = {name: float(np.mean(v)) for name, v in self.outcome.logged.items()}
             self._call(callbacks, means | logged)
             self._agree()
         self.state.best |= self.outcome.best
+        self.state.best_round = self.outcome.best_round
         return self.outcome
 
     def model(self, replicate: int, shadow: bool, worker: int | None) -> Model:
@@ -252,6 +263,7 @@ class CallbackRunner:
             # Where ranks differ, the lowest counts.
             merged.logged |= {k: v for k, v in theirs.logged.items() if k not in merged.logged}
             merged.best = theirs.best | merged.best
+            merged.best_round = merged.best_round or theirs.best_round
             merged.stop |= theirs.stop
         self.outcome = merged
 

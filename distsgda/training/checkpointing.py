@@ -54,8 +54,10 @@ class TrainerState:
     seconds: dict[str, float] = field(default_factory=dict)
     logged: list[str] = field(default_factory=list)
     """The columns that callbacks have added."""
-    best: dict[str, tuple[float, int]] = field(default_factory=dict)
-    """For each `EarlyStopping`, its best value and the evaluations since."""
+    best: dict[str, tuple[float, int, int]] = field(default_factory=dict)
+    """For each `EarlyStopping`, its best value, the round of that, and the evaluations since."""
+    best_round: int = 0
+    """That of the `EarlyStopping` that has finished the run, if one has."""
     stopped_before: int = 0
     """If a callback has finished the run at `round`, the `rounds` that were asked for."""
 

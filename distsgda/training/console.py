@@ -164,7 +164,10 @@ class RunConsole:
         self.say(table)
         lines = {"speed": f"{summary['steps_per_second']:,.0f} steps a second"}
         if asked := summary.get("stopped_before"):
-            lines["stopped"] = f"early, in round {summary['round']:,} of {asked:,}"
+            best = summary.get("best_round", 0)
+            lines["stopped"] = f"in round {summary['round']:,} of {asked:,}, " + (
+                f"with no improvement since round {best:,}" if best else "by a callback"
+            )
         if summary.get("mostly_rounding"):
             lines["rounding"] = rounding.ADVICE
         if changes := summary.get("replacements"):

@@ -186,6 +186,7 @@ class Logger:
             "round": state.round,
             **({"divergence": self.divergence.message} if self.divergence else {}),
             **({"stopped_before": state.stopped_before} if state.stopped_before else {}),
+            **({"best_round": state.best_round} if state.best_round else {}),
             "metrics": {name: mean for name, (mean, _, _) in estimates.items()},
             "intervals": {k: ends for k, (_, *ends) in estimates.items() if not np.isnan(ends[0])},
             "intervals_since": state.intervals_since,

@@ -14,6 +14,7 @@ from distsgda.distributed.world import WorldGroup
 from distsgda.engine.stack import MESSAGE, Stack
 from distsgda.engine.step import LocalStep, assign
 from distsgda.errors import InputError
+from distsgda.randomness import Stream, keys
 from distsgda.runs.checkpoints import Region
 from distsgda.runs.folder import RunFolder
 from distsgda.runs.models import StoredModels, packing_of
@@ -32,9 +33,9 @@ class SourceRun:
     """The run that `start_from` names. Rank 0 reads it, and sends each rank its models."""
 
     def __init__(self, setup: Setup, world: WorldGroup) -> None:
-        """Check that it fits this run, and take over its frozen tensors. Every rank calls it."""
+        """Check that it fits this run, and make it the problem's start. Every rank calls it."""
         config, functional = setup.config, setup.step.functional
-        self.setup, self.step, self.world, digest = setup, setup.step, world, None
+        self.setup, self.step, self.world, found = setup, setup.step, world, None
         self.description = f"from the models in {config.start_from}"
         count, width = config.replicates.count, functional.trained.width
         self.origins = torch.zeros(count, 1, width, dtype=functional.dtype)
@@ -48,12 +49,21 @@ class SourceRun:
             self._last_side = int(self._has_twins and self._models.identity["paired"])
             if self._last_side and not self._has_same_data():
                 self.description += ", whose twins already differ by that run's replaced rows"
+            elif self._has_twins and not self._last_side:
+                self.description += ", with both twins from the same one"
             for name, tensor in functional.frozen.items():
                 tensor.copy_(self._models.like[name])
-            digest = self._read_through()
-        self.digest: str = world.gather(digest)[0]
-        """Of the models, wherever they lie and in whatever layout they were written."""
-        world.broadcast([self.origins, *functional.frozen.values()])
+            stage = result.summary.get("stage", 1) + 1
+            found = self._read_through(stage), stage
+        self.digest, self.stage = world.gather(found)[0]
+        """The digest is of the models, wherever they lie and in whatever layout they were written.
+
+        The stage counts the runs that have led here, with this one.
+        """
+        self.seed = int(keys(config.seed, Stream.START, self.stage)[0]) >> 1
+        """For the batches and the noise, which would otherwise be the earlier run's over again."""
+        starts = functional.start, functional.start_buffers
+        world.broadcast([self.origins, *starts, *functional.frozen.values()])
 
     def require_same_neighbours(self, replaced: Iterable[tuple[int, ...]]) -> None:
         """Refuse another S′ of the same data. `replaced` is this run's `neighbours.csv`.
@@ -67,8 +77,8 @@ class SourceRun:
         stored = RunFolder(folder).table("neighbours.csv").decode().splitlines()[1:]
         if stored == [",".join(map(str, row)) for row in replaced]:
             return
-        keys = [key for key in CHOOSE_NEIGHBOURS if theirs.get(key, ours[key]) != ours[key]]
-        remedy = " ".join(f"{key}={theirs[key]}" for key in keys) or "that run's S′"
+        differing = [key for key in CHOOSE_NEIGHBOURS if theirs.get(key, ours[key]) != ours[key]]
+        remedy = " ".join(f"{key}={theirs[key]}" for key in differing) or "that run's S′"
         cause = "had another S′" if theirs["paired"] else "had no shadow run"
         raise InputError(
             f"The run in {folder} {cause}, so both twins would start from models that have seen "
@@ -127,16 +137,20 @@ class SourceRun:
                 total = replicas.groups.total(model.sum(1, keepdim=True))
                 stack.rows[name].copy_(total / replicas.groups.layout.workers)
 
-    def _read_through(self) -> str:
-        """Fill `origins`, and return the digest of all the models."""
-        digest, workers = hashlib.sha256(), range(self._models.workers)
+    def _read_through(self, stage: int) -> str:
+        """Fill `origins` and the problem's start, and return the digest of all the models."""
+        digest, workers = hashlib.sha256(str(stage).encode()), range(self._models.workers)
+        functional = self.step.functional
         for side in range(self._last_side + 1):
             for replicate, origin in enumerate(self.origins):
                 rows = self._rows(side, range(replicate, replicate + 1), workers)
                 digest.update(rows.numpy().data)
                 if side == 0:
                     origin.copy_(rows[..., : origin.shape[-1]].mean(1))
-        for tensor in self.step.functional.frozen.values():
+        functional.start.copy_(self.origins[0, 0])
+        first = self._rows(0, range(1), range(1))[0, 0]
+        functional.start_buffers.copy_(first[functional.trained.width :])
+        for tensor in functional.frozen.values():
             digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
         return digest.hexdigest()[:16]
 
@@ -145,8 +159,11 @@ def with_source(setup: Setup, world: WorldGroup) -> tuple[Setup, SourceRun | Non
     """The run that `start_from` names, if any, and the setup with its digest for the path."""
     if setup.config.start_from is None:
         return setup, None
-    source = SourceRun(setup, world)
-    return replace(setup, identity=setup.identity | {"start_from": source.digest}), source
+    source, step = SourceRun(setup, world), setup.step
+    # The problem's own initial weights play no part, so they need not be the same at a resume.
+    identity = {key: value for key, value in setup.identity.items() if key != "start"}
+    step = LocalStep(step.functional, step.rule, step.hooks, step.rates)
+    return replace(setup, step=step, identity=identity | {"start_from": source.digest}), source
 
 
 def require_current(source: Any) -> None:

@@ -157,7 +157,8 @@ class Trainer:
         if not diverged and self.intervals.evaluates(state.round):
             evaluation, diverged = self._evaluate()
         if evaluation and not diverged and self.callbacks.has_any:
-            outcome = self.callbacks.run(logger.means(rounds, series, evaluation))
+            is_regular = state.round % self.intervals.eval_every == 0
+            outcome = self.callbacks.run(logger.means(rounds, series, evaluation), is_regular)
             self.timer.lap("callbacks")
         if outcome.stop:
             self.end_here(logger)

@@ -144,6 +144,25 @@ def test_start_from_resumes_exactly_and_is_part_of_the_identity():
             train("whole", start_from=other, **own)
 
 
+def test_start_from_resumes_whatever_the_problems_own_weights_are():
+    first, own = train("first", **with_frozen_network()), {"algorithm": "sgda_plus"}
+    for seed, (out, rounds) in enumerate([("resumed", 2), ("resumed", 4), ("whole", 4)], start=1):
+        train(out, **with_frozen_network(seed=seed), **own, start_from=first, rounds=rounds)
+    jobs.assert_identical("resumed", "whole")
+
+
+def test_each_stage_draws_batches_of_its_own():
+    def loss(x, y, batch):
+        return -x["counts"][batch[0].long()].sum()
+
+    problem = distsgda.Problem({"counts": torch.zeros(80)}, {}, loss)
+    own = {"problem": problem, "data": (torch.arange(80.0), torch.zeros(80)), "lr": 4}
+    stages = [train("1", **own)]
+    stages += [train(out, **own, start_from=earlier) for earlier, out in ("12", "23")]
+    counts = torch.stack([torch.zeros(80), *map(flat, stages)]).diff(dim=0).round()
+    assert counts.sum(1).tolist() == [64] * 3 and len(counts.unique(dim=0)) == 3
+
+
 def test_start_from_with_no_replacement_gives_exactly_equal_twins():
     figures = stability(train(start_from=train("first"), perturb="none").metrics)
     assert figures.size and not figures.any()

@@ -142,7 +142,8 @@ def stops_early(out, killed_in=None):
 
 
 def test_early_stopping_survives_a_kill():
-    assert stops_early("whole").summary["round"] == 10
+    summary = stops_early("whole").summary
+    assert (summary["round"], summary["best_round"]) == (10, 4)
     assert isinstance(outcomes(start_ranks(1, stops_early, "killed", 10))[0], EOFError)
     assert jobs.saved_rounds("killed")[-1] == 8
     stops_early("killed")
@@ -153,12 +154,20 @@ def test_early_stopping_survives_a_kill():
     jobs.assert_identical("killed", "whole")
 
 
+def test_patience_counts_epochs_however_many_rounds_are_asked_for():
+    stopping = EarlyStopping("distance_from_start", 2, mode="min")
+    own = {"callbacks": [stopping], "eval_every": None, "samples_per_worker": 12}
+    assert train("extended", rounds=7, **own).summary["eval_every"] == 3
+    ends = [train(out, rounds=10**6, **own).summary["round"] for out in ("extended", "whole")]
+    assert ends == [9, 9]
+
+
 def test_early_stopping_is_one_run_from_python_and_the_command_line():
     settings = {"problem": "quadratic", "eval_every": 2, "rounds": 40}
     line = [f"{key}={value}" for key, value in settings.items()]
     line += ["early_stopping.metric=distance_from_start", "early_stopping.mode=min"]
     line += ["early_stopping.patience=2"]
-    assert "early, in round 6 of 40" in jobs.train(line)
+    assert "in round 6 of 40, with no improvement since round 2" in jobs.train(line)
     assert "already finished" in jobs.train([*line, "rounds=80"])
     stopping = EarlyStopping("distance_from_start", 2, mode="min")
     result = distsgda.train(**settings, callbacks=[stopping], progress=False)
