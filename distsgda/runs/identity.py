@@ -16,14 +16,14 @@ from distsgda.config.schema import FROM_PYTHON
 from distsgda.errors import InputError
 
 LOCAL = {
-    *("out", "threads", "device", "memory_gb", "data.max_gb"),
+    *("out", "threads", "device", "memory_gb", "data.max_gb", "callbacks"),
     # Files count by their content, wherever they lie.
     *("data.root", "data.path", "data.test_path", "topology.path"),
 }
 """The settings that may differ between the ranks of one run."""
 INCIDENTAL = LOCAL | {
     *("rounds", "shadow", "allreduce", "shared_memory", "engine"),
-    *("timeout", "checkpoints", "checkpoint_every", "checkpoint_seconds", "callbacks"),
+    *("timeout", "checkpoints", "checkpoint_every", "checkpoint_seconds"),
 }
 """The settings that may differ between the attempts at one run."""
 DIGESTS = {

@@ -10,6 +10,7 @@ import torch
 
 from distsgda.config.isolation import restoring_import_path
 from distsgda.distributed.world import WorldGroup
+from distsgda.engine.live import reading_ahead
 from distsgda.errors import DistsgdaError, DivergedError, InputError, Interrupted
 from distsgda.metrics.evaluator import AVERAGE
 from distsgda.problems.functional import FunctionalProblem
@@ -22,10 +23,12 @@ from distsgda.runs.result import Result, load
 from distsgda.training.build import build_trainer, describe, logged_metrics
 from distsgda.training.callbacks import with_checked_callbacks
 from distsgda.training.checkpointing import Checkpointer
-from distsgda.training.console import RunConsole, opening_lines
+from distsgda.training.console import RunConsole
 from distsgda.training.global_state import repeatable, return_freed_memory, stop_requests
+from distsgda.training.header import header_lines
 from distsgda.training.logger import Logger
 from distsgda.training.placement import place, stays_stopped
+from distsgda.training.plan import usable_cores
 from distsgda.training.setup import Setup, TrainingArguments, set_up
 from distsgda.training.start_from import SourceRun, require_current, with_source
 from distsgda.training.trainer import Trainer
@@ -118,6 +121,8 @@ def run_training(
             world.start_training()
             stop = cleanup.enter_context(stop_requests())
             trainer.lanes.start()
+            cores = config.threads or usable_cores() // len(world.local_ranks)
+            cleanup.enter_context(reading_ahead(setup.shards, world, cores))
 
             smallest = min(trainer.replacements.shards["sizes"])
             columns, bounds = logged_metrics(setup, trainer.evaluator, smallest)
@@ -140,9 +145,8 @@ def run_training(
                 trainer.replacements.table(),
             )
 
-        texts = setup.source.description, setup.network.description, bounds.description()
-        lines = opening_lines(
-            config, about, setup.step.rule, *texts, setup.lr_source, trainer.engine.reason
+        lines = header_lines(
+            setup, about, bounds.description(), trainer.engine.reason, arguments.callbacks
         )
         if checkpointer.damaged:
             lines["damaged"] = (

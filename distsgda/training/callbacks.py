@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from distsgda.config import Config
+from distsgda.config.building import imported
 from distsgda.config.schema import EarlyStoppingConfig
 from distsgda.distributed.world import WorldGroup
 from distsgda.errors import InputError
@@ -181,6 +182,7 @@ class CallbackRunner:
     ) -> None:
         self.functional, self.replicas, self.world = functional, replicas, world
         self.state, self.folder, self.seed = state, folder.absolute(), config.seed
+        callbacks = [*map(_function_of, callbacks)]
         self._stoppers = [each for each in callbacks if isinstance(each, EarlyStopping)]
         self._stoppers += filter(None, [early_stopping_of(config)])
         self._others = [each for each in callbacks if not isinstance(each, EarlyStopping)]
@@ -283,10 +285,12 @@ def with_checked_callbacks(arguments: TrainingArguments) -> TrainingArguments:
     """The arguments with `callbacks` as a tuple, and an `EarlyStopping` moved to the settings.
 
     It is then part of the run's identity and of `config.yaml`, as it is from the command line.
+    A name stays a name, which a study's child processes import for themselves.
     """
-    given, config = arguments.callbacks, arguments.config
+    config = arguments.config
+    given = arguments.callbacks or config.callbacks
     callbacks: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
-    for callback in callbacks:
+    for callback in map(_function_of, callbacks):
         if not callable(callback) or isinstance(callback, type):
             raise InputError(
                 "callbacks must be a list of functions of one argument, such as "
@@ -297,6 +301,7 @@ def with_checked_callbacks(arguments: TrainingArguments) -> TrainingArguments:
         callbacks.remove(stopper := exact[0])
     if stopper:
         config = replace(config, early_stopping=EarlyStoppingConfig(**asdict(stopper)))
+    config = replace(config, callbacks=[each for each in callbacks if isinstance(each, str)])
     return replace(arguments, config=config, callbacks=tuple(callbacks))
 
 
@@ -307,6 +312,10 @@ def early_stopping_of(config: Config) -> EarlyStopping | None:
     if config.early_stopping != EarlyStoppingConfig():
         raise InputError("The early_stopping settings need early_stopping.metric: add that too.")
     return None
+
+
+def _function_of(callback: Callback | str) -> Callback:
+    return imported("callbacks", callback) if isinstance(callback, str) else callback
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""What the user sees in a terminal or a notebook: a run's opening lines, progress and table."""
+"""What the user sees in a terminal or a notebook: a run's header, progress and table."""
 
 import html
 import io
@@ -18,20 +18,12 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Table
 
-from distsgda.algorithms import Algorithm
-from distsgda.config import Config
 from distsgda.metrics import rounding
 from distsgda.metrics.intervals import stored_interval
 from distsgda.runs.headlines import headline_rows
 
 SECONDS_BETWEEN_LINES = 5.0
 SECONDS_BETWEEN_UPDATES, NOTEBOOK_COLUMNS = 0.25, 100
-LR_SOURCES = {"given": "", "data": " (chosen for this data)", "folder": " (as in the folder)"}
-SHADOWS = {
-    "group": "each with a twin in a shadow group",
-    "inline": "each beside its twin",
-    "off": "without a shadow run",
-}
 
 
 class _Console(Console):
@@ -181,63 +173,3 @@ class RunConsole:
     def _refresh(self) -> None:
         if self._notebook:
             self._notebook.refresh()
-
-
-def opening_lines(
-    config: Config,
-    summary: Mapping[str, Any],
-    rule: Algorithm,
-    data: str,
-    mixing: str,
-    bounds: str,
-    lr_source: str,
-    slower: str | None,
-) -> dict[str, str]:
-    """What a run says before it trains. `slower` is why it could not take a quicker engine."""
-    layout, sizes = summary["layout"], summary["shards"]["sizes"]
-    named = config.algorithm["name"]
-    switches = [type(rule).__name__ if named == "custom" else named]
-    switches += [type(hook).__name__ for hook in rule.hooks() if _is_users(hook)]
-    switches += [config.correction, config.compression.name]
-    rate = f"lr {config.lr:g}{LR_SOURCES[lr_source]}" + " and decaying" * (
-        config.schedule.name == "decay"
-    )
-    samples = " to ".join(f"{size:,}" for size in sorted({min(sizes), max(sizes)}))
-    transport = "shared memory" if layout["shared_memory"] else layout["backend"]
-    device = config.device + (f" over {transport}" if transport else "")
-    lanes, at_once, engine = layout["lanes"], layout["replicates_at_once"], layout["engine"]
-    cores = f"{lanes} lanes" if lanes > 1 else _count(layout["threads"], "thread")
-    lines = {
-        "problem": f"{config.problem['name']}, {summary['parameters']:,} parameters",
-        "data": data,
-        "workers": f"{layout['workers']:,} × {samples} samples, {SHADOWS[layout['shadow']]}",
-        "mixing": mixing,
-        "steps": f"{' + '.join(name for name in switches if name != 'none')}, {rate}, "
-        f"batch {config.batch_size}",
-        "rounds": f"{config.rounds:,} × {_count(config.local_steps, 'local step')}, "
-        + _count(layout["replicates"], "replicate"),
-        "runs on": f"{_count(layout['processes'], 'process', 'es')} × {cores}, {device}, "
-        f"{config.dtype}, {engine} engine",
-        "bounds": bounds,
-    }
-    if (stopping := config.early_stopping).metric:
-        moved = "risen" if stopping.mode == "max" else "fallen"
-        lines["stops"] = (
-            f"once {stopping.metric} has not {moved} in {_count(stopping.patience, 'evaluation')}, "
-            f"with one every {_count(summary['eval_every'], 'round')}"
-        )
-    if slower:
-        lines["slower"] = f"the step runs in the {engine} engine, because {slower}"
-    if lanes > 1:
-        lines["lanes"] = f"forked processes, each with {_count(at_once, 'replicate')} at a time"
-    elif at_once < layout["replicates"]:
-        lines["memory"] = f"replicates take turns, {at_once} at a time"
-    return lines
-
-
-def _is_users(value: object) -> bool:
-    return not type(value).__module__.startswith("distsgda.")
-
-
-def _count(number: int, noun: str, plural: str = "s") -> str:
-    return f"{number:,} {noun}{'' if number == 1 else plural}"

@@ -12,11 +12,13 @@ import jobs
 import numpy as np
 import pytest
 import torch
+import yaml
 from support import assert_same_metrics, on_ranks, outcomes, start_ranks
 from torch import nn
 
 import distsgda
 from distsgda import EarlyStopping, InputError
+from distsgda.cli import study as study_command
 from distsgda.errors import PeerError
 from distsgda.report.writing import write_report
 
@@ -176,6 +178,20 @@ def test_early_stopping_is_one_run_from_python_and_the_command_line():
         distsgda.train(**settings, out=result.folder)
 
 
+def test_the_command_line_names_callbacks_for_a_run_and_a_study():
+    Path("own_callbacks.py").write_text("def halt(now):\n    now.log('one', 1), now.stop()\n")
+    line = ["problem=quadratic", "eval_every=2", "rounds=100", "callbacks=[own_callbacks.halt]"]
+    assert "in round 2 of 100, by a callback" in jobs.train([*line, "out=run"])
+    again = distsgda.train(**yaml.safe_load(Path("run/config.yaml").read_text()), progress=False)
+    assert again.summary["round"] == 2 and again.folder.name.endswith("callbacks")
+    study_command.main(
+        [*line, "seed=0,1", "replicates.datasets=1", "jobs=1", "report=false", "out=study"]
+    )
+    results = distsgda.load_study("study").results
+    assert results[["round", "one"]].to_numpy().tolist() == [[2, 1]] * 4
+    del sys.modules["own_callbacks"]
+
+
 def test_the_settings_of_a_study_stop_in_rounds_of_their_own():
     held = BASE | {"callbacks": [log_score], "early_stopping": {"metric": "score", "mode": "max"}}
     vary = {"early_stopping.patience": [1, 3]}
@@ -189,7 +205,8 @@ def test_the_settings_of_a_study_stop_in_rounds_of_their_own():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"callbacks": ["stop"]}, "list of functions"),
+        ({"callbacks": [3]}, "list of functions"),
+        ({"callbacks": ["json.stop"]}, "callbacks=json.stop cannot be imported"),
         ({"callbacks": [EarlyStopping]}, "list of functions"),
         ({"callbacks": [EarlyStopping("objective/tset")]}, "use objective/test"),
         ({"callbacks": [EarlyStopping("f1"), log_score]}, "watches f1"),

@@ -1,10 +1,12 @@
 """What a run and a study show in a terminal and in a notebook."""
 
 import sys
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import rich.console
+import torch
 from methods import ServerStep, WithHook
 
 import distsgda
@@ -45,9 +47,21 @@ def test_a_study_has_one_output_in_a_notebook(outputs):
     assert "0.01 → 0.1" in versions[-1]["text/plain"]
 
 
-def test_the_header_names_own_rules_and_hooks(capsys):
-    distsgda.train(**SMALL, algorithm=WithHook(ServerStep(1.5)))
-    assert "WithHook + ServerStep, lr" in capsys.readouterr().out
+def test_the_header_names_what_is_not_the_default(capsys):
+    def header(**settings):
+        distsgda.train(**SMALL, **settings, lr=0.01, engine="loop")
+        lines = capsys.readouterr().out.partition("folder")[0].splitlines()
+        return {line[:10].strip(): line[10:] for line in lines}
+
+    assert not {"optimizer", "hooks", "callbacks", "stops"} & header().keys()
+    own = {"algorithm": WithHook(ServerStep(1.5)), "callbacks": [repr, partial(id)]}
+    found = header(**own, optimizer=torch.optim.NAdam, optimizer_dual="sgd")
+    assert found["steps"] == "WithHook, lr 0.01, batch 1"
+    assert (found["hooks"], found["callbacks"]) == ("ServerStep", "repr, id")
+    assert found["optimizer"] == "NAdam for x, SGD for y"
+    found = header(optimizer="adamw", schedule={"name": "cosine", "warmup": 2}, clip_norm=1)
+    assert found["optimizer"] == "AdamW"
+    assert "2 rounds of warm-up, cosine schedule, batch 1, gradients clipped to 1" in found["steps"]
 
 
 def test_sizes_read_as_people_write_them():
