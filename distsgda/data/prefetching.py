@@ -8,6 +8,7 @@ import gc
 import mmap
 import os
 import stat
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import psutil
 import torch
 from torch import Tensor
 
@@ -26,6 +28,7 @@ from distsgda._torch import pytree
 from distsgda.data.datasets import checksum
 from distsgda.data.rows import NO_ROWS, Batch, Indices, Matrix, Rows, Table
 
+STALL_SECONDS = 5.0
 _PIECE_BYTES = 2**22
 _BATCH_BYTES, _FEWEST_ROWS, _MOST_ROWS = 2**26, 6, 4096
 """Of a batch of streamed rows. In fewer rows, a metric that is not a mean would pass for one."""
@@ -98,16 +101,20 @@ class Prefetcher:
     def wait(self) -> None:
         """Return when the buffers hold the rows requested."""
         parts, self._parts = self._parts, []
-        try:
-            for fork in self._forks[: len(parts)]:
-                fork.pipe.recv()
-        except (EOFError, OSError):
-            self.close()
-        # Where a reader has failed, this either succeeds or raises the Dataset's own error.
-        if parts and not self._forks:
-            with self.readers.on_error():
-                for part in parts:
-                    self._read(part)
+        if self._forks and all(map(_has_answered, self._forks[: len(parts)])):
+            return
+        has_failed = bool(self._forks)
+        self.close()
+        with self.readers.on_error():
+            for part in parts:  # If an item made a reader fail, this raises the Dataset's error.
+                self._read(part)
+            if has_failed:
+                warnings.warn(
+                    "A process that read the Dataset has ended or stalled, so the run reads it "
+                    "alone, more slowly and with the same result. If the Dataset keeps a "
+                    "connection or threads, let it open them anew when os.getpid() changes.",
+                    stacklevel=1,
+                )
 
     def close(self) -> None:
         """End the reading processes."""
@@ -124,8 +131,11 @@ class Prefetcher:
                 self.checksums[place] = checksum(each[place : place + 1] for each in self.buffers)
 
     def _serve(self, positions: dict[int, int], pipe: Connection) -> None:
-        for descriptor in _file_positions().keys() & positions:
-            _reopen(descriptor, positions[descriptor])
+        for descriptor, link in _open_files():
+            if descriptor in positions and link.is_file():  # A fork closes the run's lock.
+                _reopen(descriptor, positions[descriptor])
+            elif (link.is_socket() or link.is_fifo()) and descriptor != pipe.fileno():
+                _disconnect(descriptor)
         seeding.use_global_generators()
         gc.enable()  # The trainer switches it off within a block of rounds.
         while True:
@@ -183,14 +193,41 @@ def _shared(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Matrix:
     return np.ndarray(shape, dtype, mmap.mmap(-1, max(1, size)))
 
 
+def _has_answered(reader: forking.Fork) -> bool:
+    """Wait for a reader. False if it has ended, or waits for a thread that a fork does not have."""
+    worked = None
+    with suppress(EOFError, OSError, psutil.Error):
+        while not reader.pipe.poll(STALL_SECONDS):
+            earlier, worked = worked, psutil.Process(reader.pid).cpu_times()
+            if worked == earlier:
+                return False
+        reader.pipe.recv()
+        return True
+    return False
+
+
+def _open_files() -> list[tuple[int, Path]]:
+    """The descriptors besides the standard streams. psutil would miss temporary files."""
+    return [
+        (int(link.name), link) for link in Path("/proc/self/fd").iterdir() if int(link.name) > 2
+    ]
+
+
 def _file_positions() -> dict[int, int]:
-    """By descriptor, of the files that are open for reading. psutil would miss temporary ones."""
+    """By descriptor, of the files that are open for reading."""
     positions = {}
-    for link in Path("/proc/self/fd").iterdir():
+    for descriptor, link in _open_files():
         with suppress(OSError):  # Another thread may close it meanwhile.
-            if int(link.name) > 2 and link.is_file() and link.lstat().st_mode & stat.S_IRUSR:
-                positions[int(link.name)] = os.lseek(int(link.name), 0, os.SEEK_CUR)
+            if link.is_file() and link.lstat().st_mode & stat.S_IRUSR:
+                positions[descriptor] = os.lseek(descriptor, 0, os.SEEK_CUR)
     return positions
+
+
+def _disconnect(descriptor: int) -> None:
+    """Make every use of an inherited connection fail, or readers would get each other's replies."""
+    unusable = os.open("/", os.O_RDONLY)
+    os.dup2(unusable, descriptor)
+    os.close(unusable)
 
 
 def _reopen(descriptor: int, position: int) -> None:
