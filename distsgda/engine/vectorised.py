@@ -20,6 +20,8 @@ from distsgda.errors import raise_if_out_of_memory
 
 Kernel = Callable[[list[Tensor]], object]
 """Takes a list of a stack's leaves, the table's columns, the rows drawn and what else is given."""
+LARGE_CONSTANT = 2**14
+"""Entries of a matrix that all replicas share, from which one product serves them all."""
 
 
 class VectorisedEngine(Engine):
@@ -84,6 +86,11 @@ def vectorise(step: GraphModule, stack: Stack, table: Rows, example: Draw) -> Gr
 def _thin_bmm(left: Tensor, right: Tensor) -> Tensor:
     """A batched dot or outer product as elementwise work, which is quicker and which fuses."""
     rows, inner, columns = *left.shape[1:], right.shape[2]
+    # A frozen weight arrives expanded over the replicas, and would be copied for each.
+    if right.stride(0) == 0 and inner * columns >= LARGE_CONSTANT:
+        return left.reshape(-1, inner).mm(right[0]).view(-1, rows, columns)
+    if left.stride(0) == 0 and rows * inner >= LARGE_CONSTANT:
+        return _thin_bmm(right.mT, left.mT).mT.contiguous()
     if inner == 1:
         return left * right
     if columns == 1:
