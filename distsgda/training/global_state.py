@@ -15,13 +15,13 @@ import torch.utils.deterministic
 from distsgda.environment import variables
 from distsgda.errors import Interrupted
 from distsgda.seeding import preserved_globals
+from distsgda.training.openmp import OMP_PAUSE_SOFT, short_spins_when_busy
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 OPTIONAL_SIGNALS = (signal.SIGHUP, signal.SIGUSR1)
 """A caller that ignores these, as under nohup, or has its own use for them, keeps them."""
 ECHO_SECONDS = 1.0
 """Launchers pass a Ctrl-C on, so one that follows as closely as this is the same one."""
-OMP_PAUSE_SOFT = 1
 
 
 @contextmanager
@@ -34,6 +34,7 @@ def repeatable(device: str = "cpu") -> Iterator[None]:
         stack.enter_context(preserved_globals())  # Runs in several threads take turns from here.
         stack.enter_context(_deterministic(device))
         stack.enter_context(_full_precision())
+        stack.enter_context(short_spins_when_busy())
         yield
 
 
