@@ -28,6 +28,8 @@ PER_REPLICA_STEP, PER_CALL, PER_COMPILED_CALL, PER_OPERATION = 6e-8, 2e-4, 2e-6,
 PER_CACHED_ENTRY, PER_ENTRY, CACHED_ENTRIES = 1e-10, 6e-10, 2**18
 PER_MESSAGE, PER_FORK, COMPILING = 5e-4, 0.05, 5.0
 PER_DATASET_ITEM = 2e-4
+SMALL_KERNEL = 300
+"""Operations, beyond which the time to compile grows in proportion."""
 UNCOMPILED = 6
 """How many times longer a replica's step takes in a stack that is not compiled."""
 THREAD_EFFICIENCY = 0.7
@@ -42,6 +44,8 @@ BLOCK_SECONDS, LONGEST_BLOCK = 0.25, 1000
 OFFLOADED_STEPS = 200
 """Replicates take at least this many steps before the next ones are read from disk."""
 EVALUATION_SHARE, MOST_EVALUATIONS = 0.07, 100
+POINTS_OF_CURVE = 10
+"""The fewest evaluations of a user's own problem, or of a run that watches validation figures."""
 EVALUATIONS_PER_INTERVAL = 10
 """Intervals on new data cost about this many evaluations. The last round always has them."""
 MOST_PICTURES, STEPS_PER_PICTURE = 20, 100
@@ -100,6 +104,7 @@ class CostModel:
         """`on_host` processes share this host, and `on_gpu` this GPU if there is one."""
         self.config, self.layout, self.on_host, self.on_gpu = config, layout, on_host, on_gpu
         self.is_live = shards.is_live
+        self.needs_curves = "_target_" in str(config.problem) or shards.validation is not None
         functional = self.functional = step.functional
         row, noise = (
             pytree.tree_leaves(shards.table.take(torch.tensor([0]))),
@@ -109,7 +114,12 @@ class CostModel:
         self.batch_size = shards.rows.shape[-1] if full else int(config.batch_size)
         self.batch_size *= step.batches
         # For one sample. A weight with more than two axes is a kernel, used all over the image.
-        entries, shapes = sum(leaf.numel() for leaf in row), functional.trained.shapes.values()
+        entries, buffers = (
+            sum(leaf.numel() for leaf in row),
+            dict(functional.players.named_buffers()),
+        )
+        shapes = [tensor.shape for name, tensor in functional.frozen.items() if name not in buffers]
+        shapes += functional.trained.shapes.values()
         self.multiplies = sum(s.numel() * (entries if len(s) > 2 else 1) for s in shapes)
         self.step_seconds = PER_REPLICA_STEP + 3 * PER_MULTIPLY * self.multiplies * self.batch_size
         """Of one replica."""
@@ -144,7 +154,7 @@ class CostModel:
         """For a kernel with so many operations and results of these sizes."""
         call = operations * PER_OPERATION
         call += sum(n * (PER_CACHED_ENTRY if n <= CACHED_ENTRIES else PER_ENTRY) for n in sizes)
-        return call * self._calls() * in_a_row > COMPILING
+        return call * self._calls() * in_a_row > COMPILING * max(1, operations / SMALL_KERNEL)
 
     def replicates_that_fit(self) -> int:
         """The largest equal share of the replicates that fits in memory, or a refusal."""
@@ -173,7 +183,9 @@ class CostModel:
             )
         return max(size for size in self._equal_shares() if size * needed <= limit)
 
-    def intervals(self, engine: str, lanes: int, offloads: bool, rows: int) -> Intervals:
+    def intervals(
+        self, engine: str, lanes: int, offloads: bool, rows: int, has_callbacks: bool = False
+    ) -> Intervals:
         """`rows` counts S and the test set, over all processes."""
         config, layout = self.config, self.layout
         replicas = config.replicates.count * layout.most_held / lanes
@@ -187,12 +199,12 @@ class CostModel:
         return Intervals(
             config.rounds,
             min(_round_up(block), LONGEST_BLOCK),
-            config.eval_every or self._eval_every(rows),
+            config.eval_every or self._eval_every(rows, self.needs_curves or has_callbacks),
             _round_up(spacing) if self.functional.problem.pictures else None,
             config.checkpoint_every,
         )
 
-    def _eval_every(self, rows: int) -> int:
+    def _eval_every(self, rows: int, needs_curves: bool) -> int:
         """As often as a small share of the run's time allows, and alike in every layout."""
         config = self.config
         if config.risks == "estimate":  # One evaluation solves several problems to the end.
@@ -204,7 +216,8 @@ class CostModel:
         if not has_closed_forms(config, self.functional):
             evaluation += models * 2 * self.layout.workers * PER_CALL
         count = min(MOST_EVALUATIONS, EVALUATION_SHARE * self.training_seconds() / evaluation)
-        return _round_up(config.rounds / max(count, 1))
+        every = _round_up(config.rounds / max(count, 1))
+        return min(every, _round_down(config.rounds / POINTS_OF_CURVE)) if needs_curves else every
 
     def _calls(self) -> int:
         """Of a kernel that steps all the replicates at once."""
@@ -271,3 +284,9 @@ def _round_up(number: float) -> int:
     """The next of 1, 2, 5, 10, 20, …"""
     decade = 10 ** max(0, math.floor(math.log10(number)))
     return next(factor * decade for factor in (1, 2, 5, 10) if factor * decade >= number)
+
+
+def _round_down(number: float) -> int:
+    """The last of 1, 2, 5, 10, 20, … that is not above the number, or else 1."""
+    decade = 10 ** max(0, math.floor(math.log10(number)))
+    return next((factor * decade for factor in (5, 2) if factor * decade <= number), decade)
