@@ -118,6 +118,12 @@ def storage_id(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+def assumes_sizes(graph: Any) -> bool:
+    """Whether a trace took something for granted about a size that depends on the data."""
+    mode = graph.graph.find_nodes(op="placeholder")[0].meta["val"].fake_mode
+    return any(mode.shape_env.deferred_runtime_asserts.values())
+
+
 def tensor_stores(module: nn.Module) -> list[Any]:
     """The dicts in which a module keeps its own parameters and buffers."""
     return [module._parameters, module._buffers]

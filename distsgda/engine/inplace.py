@@ -101,6 +101,8 @@ def in_place(step: GraphModule) -> GraphModule:
             node.target = products.product
         elif node.target is aten.addmm.default and not node.kwargs:
             node.target = products.affine
+        elif node.target is aten.mkldnn_rnn_layer.default:
+            node.target = _lstm_layer
     return tidied(module)
 
 
@@ -203,6 +205,12 @@ def _parts(term: Term) -> list[Term] | None:
             if alike(tensor) and isinstance(scalar, Node) and scalar.meta["val"].ndim == 0:
                 return [replace(part(tensor), scalars=(*term.scalars, scalar))]
     return None
+
+
+@torch.enable_grad()
+def _lstm_layer(*arguments: object) -> tuple[Tensor, ...]:
+    """torch's float32 LSTM, which keeps what its gradient needs only if gradients are enabled."""
+    return aten.mkldnn_rnn_layer.default(*arguments)
 
 
 class _Deferred:

@@ -25,13 +25,15 @@ from distsgda.engine.live import LiveEngine, LiveTable
 from distsgda.engine.loop import Engine, LoopEngine
 from distsgda.engine.stack import Stack
 from distsgda.engine.step import LocalStep, assign
-from distsgda.engine.tracing import Untraceable, trace_step, transforming
+from distsgda.engine.tracing import Untraceable, require_stackable, trace_step, transforming
 from distsgda.engine.trial import Trial
 from distsgda.engine.vectorised import VectorisedEngine, vectorise
 from distsgda.errors import InputError
 
 LARGE_MODEL = 100_000
 """Entries of one replica above which a stack no longer stays in the cache."""
+LARGE_STEP = 2**23
+"""Entries that one replica's step computes, above which a stack would only multiply its memory."""
 
 
 @dataclass
@@ -79,9 +81,8 @@ class EngineSelector:
 
     def _fast(self, wanted: str) -> Engine:
         graph = self._everywhere(self._trace)
-        on_cpu = self.step.functional.device.type == "cpu"
         automatic = wanted == "auto"
-        if wanted == "inplace" or (automatic and on_cpu and _is_large(graph, self.step)):
+        if wanted == "inplace" or (automatic and any(self.world.gather(self._is_large(graph)))):
             return self._in_place(graph)
         try:
             return self._stacked(graph, wanted)
@@ -90,21 +91,29 @@ class EngineSelector:
                 raise
             return _because(obstacle, self._in_place(graph))
 
+    def _is_large(self, graph: GraphModule) -> bool:
+        """Whether replicas should step one at a time. Frozen layers count by their activations."""
+        functional, entries = self.step.functional, sum(_result_sizes(graph))
+        if functional.device.type == "cuda":
+            needed = entries * functional.dtype.itemsize * len(self.draws.row_counts)
+            return needed > torch.cuda.get_device_properties(functional.device).total_memory
+        # Stacked convolutions become grouped ones, which are slower on a CPU than a loop.
+        convolves = any("convolution" in str(node.target) for node in graph.graph.nodes)
+        return convolves or functional.trained.size > LARGE_MODEL or entries > LARGE_STEP
+
     def _in_place(self, graph: GraphModule) -> Engine:
         return self._everywhere(
             lambda: self._checked(InPlaceEngine(graph, self.stacks, self.table))
         )
 
     def _stacked(self, graph: GraphModule, wanted: str) -> Engine:
+        self._everywhere(lambda: require_stackable(graph))
         kernel = self._everywhere(
             lambda: vectorise(graph, self.stacks[0], self.table, self.example)
         )
         on_cpu = self.step.functional.device.type == "cpu"
         lean = self._everywhere(lambda: folded(kernel))
-        results = pytree.tree_leaves(
-            [node.meta["val"] for node in lean.graph.nodes if _computes(node)]
-        )
-        sizes = [tensor.numel() for tensor in results if tensor is not None]
+        sizes = _result_sizes(lean)
         repays = any(
             self.world.gather(on_cpu and self.repays_compiling(len(lean.graph.nodes), sizes))
         )
@@ -180,7 +189,8 @@ def _computes(node: torch.fx.Node) -> bool:
     return node.op == "call_function" and "val" in node.meta and not is_view
 
 
-def _is_large(graph: GraphModule, step: LocalStep) -> bool:
-    """Stacked convolutions become grouped ones, which are slower on a CPU than a loop."""
-    convolves = any("convolution" in str(node.target) for node in graph.graph.nodes)
-    return convolves or step.functional.trained.size > LARGE_MODEL
+def _result_sizes(graph: GraphModule) -> list[int]:
+    """The entries of each tensor that a graph computes, where its shape is known."""
+    results = pytree.tree_leaves([n.meta["val"] for n in graph.graph.nodes if _computes(n)])
+    sizes = (result.numel() for result in results if isinstance(result, torch.Tensor))
+    return [size for size in sizes if isinstance(size, int)]

@@ -27,8 +27,10 @@ _UNDECLARED_VIEWS = (
 _FOR_VMAP = {aten.div.out: lambda top, bottom, *, out: out.copy_(top / bottom)}
 """vmap has no rule for the `out=` form, which spectral norm uses."""
 DRAWS = "it draws its own random numbers"
-READS_VALUES = "it reads the values of tensors in Python, as in `if` or .item()"
+READS_VALUES = "it reads the values of tensors in Python, as in `if`, .item() or len(h[mask])"
 SHAPES_VARY = "it uses a shape that depends on the data, as a boolean mask gives"
+
+MATCHES_SHAPES = "it combines a shape that depends on the data with another, as of a second mask"
 
 
 class Untraceable(DistsgdaError, Exception):
@@ -83,13 +85,25 @@ def trace_step(step: Callable[..., Any], leaves: list[Tensor], *others: Any) -> 
     for node in graph.graph.nodes:
         _check_replayable(node)
         changed |= {_home(target) for target in written_by(node)}
+    if _torch.assumes_sizes(graph):  # Broadcasting would go another way if one of them were 1.
+        raise Untraceable(MATCHES_SHAPES)
     if changed & homes:
-        raise Untraceable("it changes parameters or state in place")
+        # As an embedding's max_norm does. The step then goes on from the changed copies.
+        return trace_step(lambda own, *rest: step([*map(torch.clone, own)], *rest), leaves, *others)
     for node in graph.graph.find_nodes(op="call_function", target=aten.view.default):
         if _home(node) not in changed:  # The strides in a stack may not allow the view.
             node.target = aten.reshape.default
     _copy_views(graph, homes)
     return tidied(graph)
+
+
+def require_stackable(step: GraphModule) -> None:
+    """Raise `Untraceable` for a step that can be replayed only for one replica at a time."""
+    for node in step.graph.nodes:
+        if _has_unknown_shape(node):
+            raise Untraceable(SHAPES_VARY)
+        if node.target is aten.mkldnn_rnn_layer.default:
+            raise Untraceable("torch's float32 LSTM takes one set of weights at a time")
 
 
 def tidied(graph: GraphModule) -> GraphModule:
@@ -132,10 +146,6 @@ def _check_replayable(node: Node) -> None:
         raise Untraceable(DRAWS)
     if torch.Tag.data_dependent_output in tags:
         raise Untraceable(READS_VALUES)
-    if _has_unknown_shape(node):
-        raise Untraceable(SHAPES_VARY)
-    if node.target is aten.mkldnn_rnn_layer.default:
-        raise Untraceable("torch's float32 LSTM keeps what its gradient needs only under autograd")
 
 
 def _home(node: Node) -> int:

@@ -171,6 +171,17 @@ def test_every_engine_gets_the_same_draws(kind):
     assert_engines_agree(zoo.build(kind), ["inplace", "vectorised"])
 
 
+def test_a_float32_lstm_gets_the_same_dropout_between_its_layers():
+    def kind():
+        x = zoo.Recurrent()
+        x.lstm = nn.LSTM(4, 3, num_layers=2, dropout=0.5, batch_first=True)
+        return zoo.against_linear(x, zoo.on_tokens)
+
+    problem = zoo.build(kind)
+    found, expected = (zoo.train(problem, dtype="float32", engine=e) for e in ("inplace", "loop"))
+    torch.testing.assert_close(found.tensors, expected.tensors, rtol=0, atol=1e-6)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", [zoo.dropout, many_draws])
 def test_the_compiled_engine_gets_them_too(kind):

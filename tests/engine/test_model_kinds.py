@@ -22,7 +22,21 @@ def test_float32_kernels_keep_twins_equal(kind):
     problem = zoo.build(kind)
     result = zoo.train(problem, dtype="float32")
     assert_right(result, zoo.plain_loop(problem), 1e-4)
-    assert (result.summary["layout"]["engine"] == "loop") == (kind is zoo.lstm)
+    assert result.summary["layout"]["engine"] != "loop"
+
+
+@pytest.mark.parametrize("kind", zoo.UNSTACKABLE)
+def test_what_cannot_be_stacked_runs_in_place(kind):
+    problem = zoo.build(kind)
+    result = zoo.train(problem)
+    assert result.summary["layout"]["engine"] == "inplace"
+    assert_right(result, zoo.plain_loop(problem))
+
+
+def test_a_traced_mask_may_select_any_number_of_rows_or_none():
+    problem, settings = zoo.build(zoo.masked_pairs), {"batch_size": 3, "rounds": 5, "lr": 0.02}
+    expected = zoo.train(problem, engine="loop", **settings).tensors
+    assert_right(zoo.train(problem, engine="inplace", **settings), expected)
 
 
 def test_compiled_batch_norm_constants_and_state_agree_with_the_loop_engine():

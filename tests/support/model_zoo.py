@@ -271,6 +271,36 @@ def boolean_mask():
     return against_linear(mlp(), lambda x, y, b: y(x(b["rows"]))[b["label"] > 0].square().sum())
 
 
+def masked_pairs():
+    def loss(x, y, batch):
+        scores, first = y(x(batch["rows"])), batch["label"] == 0
+        pairs = (1 - scores[first] + scores[batch["label"] == 1].T).square().sum()
+        return pairs / 9 + cross_entropy(
+            x(batch["rows"][first]), batch["label"][first], reduction="sum"
+        )
+
+    return against_linear(mlp(), loss)
+
+
+def two_masks():
+    """The second selects one row, which is broadcast."""
+
+    def loss(x, y, batch):
+        scores, sums = y(x(batch["rows"])), batch["rows"].sum(1)
+        return (scores[sums > 0] * scores[torch.arange(len(sums)) == sums.argmax()]).sum()
+
+    return against_linear(mlp(), loss)
+
+
+def clipped_in_place():
+    def loss(x, y, batch):
+        for parameter in y.parameters():
+            parameter.data.clamp_(-0.2, 0.2)
+        return versus(x, y, batch)
+
+    return against_linear(mlp(), loss)
+
+
 def keeps_a_log():
     seen = []
 
@@ -325,13 +355,14 @@ TRACEABLE = [
     lstm,
     attention,
     own_buffers,
+    clipped_in_place,
 ]
+UNSTACKABLE = [boolean_mask, renormalised_sparse_embedding]
 PLAIN_ONLY = {
     cumulative_batch_norm: "reads the values of tensors",
     data_dependent_if: "reads the values of tensors",
-    boolean_mask: "a shape that depends on the data",
+    two_masks: "combines a shape that depends on the data",
     keeps_a_log: "keeps values in Python",
-    renormalised_sparse_embedding: "in place",
 }
 RANDOM = [
     dropout,
