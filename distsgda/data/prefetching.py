@@ -3,15 +3,19 @@
 A thread could not do it, since a transform draws from generators that the whole process shares.
 """
 
+import fcntl
 import gc
 import mmap
 import os
+import stat
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection
 from operator import itemgetter
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +28,7 @@ from distsgda._torch import pytree
 from distsgda.data.datasets import checksum
 from distsgda.data.rows import NO_ROWS, Batch, Indices, Matrix, Rows, Table
 
+STALL_SECONDS = 5.0
 _PIECE_BYTES = 2**22
 _BATCH_BYTES, _FEWEST_ROWS, _MOST_ROWS = 2**26, 6, 4096
 """Of a batch of streamed rows. In fewer rows, a metric that is not a mean would pass for one."""
@@ -86,7 +91,7 @@ class Prefetcher:
         self.wait()
         if self.readers.count and self not in self.readers.started and forking.is_safe():
             self.readers.started.append(self)
-            serve = partial(self._serve, psutil.Process().open_files())
+            serve = partial(self._serve, _file_positions())
             self._forks.extend(forking.Fork(serve) for _ in range(self.readers.count))
         self._parts = request.split(len(self._forks) or 1)
         with suppress(ConnectionError):
@@ -96,16 +101,20 @@ class Prefetcher:
     def wait(self) -> None:
         """Return when the buffers hold the rows requested."""
         parts, self._parts = self._parts, []
-        try:
-            for fork in self._forks[: len(parts)]:
-                fork.pipe.recv()
-        except (EOFError, OSError):
-            self.close()
-        # Where a reader has failed, this either succeeds or raises the Dataset's own error.
-        if parts and not self._forks:
-            with self.readers.on_error():
-                for part in parts:
-                    self._read(part)
+        if self._forks and all(map(_has_answered, self._forks[: len(parts)])):
+            return
+        has_failed = bool(self._forks)
+        self.close()
+        with self.readers.on_error():
+            for part in parts:  # If an item made a reader fail, this raises the Dataset's error.
+                self._read(part)
+            if has_failed:
+                warnings.warn(
+                    "A process that read the Dataset has ended or stalled, so the run reads it "
+                    "alone, more slowly and with the same result. If the Dataset keeps a "
+                    "connection or threads, let it open them anew when os.getpid() changes.",
+                    stacklevel=1,
+                )
 
     def close(self) -> None:
         """End the reading processes."""
@@ -121,9 +130,12 @@ class Prefetcher:
             for place in places if wants_checksums else ():
                 self.checksums[place] = checksum(each[place : place + 1] for each in self.buffers)
 
-    def _serve(self, files: list[Any], pipe: Connection) -> None:
-        for file in files:
-            _reopen(file)
+    def _serve(self, positions: dict[int, int], pipe: Connection) -> None:
+        for descriptor, link in _open_files():
+            if descriptor in positions and link.is_file():  # A fork closes the run's lock.
+                _reopen(descriptor, positions[descriptor])
+            elif (link.is_socket() or link.is_fifo()) and descriptor != pipe.fileno():
+                _disconnect(descriptor)
         seeding.use_global_generators()
         gc.enable()  # The trainer switches it off within a block of rounds.
         while True:
@@ -181,10 +193,47 @@ def _shared(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Matrix:
     return np.ndarray(shape, dtype, mmap.mmap(-1, max(1, size)))
 
 
-def _reopen(file: Any) -> None:
+def _has_answered(reader: forking.Fork) -> bool:
+    """Wait for a reader. False if it has ended, or waits for a thread that a fork does not have."""
+    worked = None
+    with suppress(EOFError, OSError, psutil.Error):
+        while not reader.pipe.poll(STALL_SECONDS):
+            earlier, worked = worked, psutil.Process(reader.pid).cpu_times()
+            if worked == earlier:
+                return False
+        reader.pipe.recv()
+        return True
+    return False
+
+
+def _open_files() -> list[tuple[int, Path]]:
+    """The descriptors besides the standard streams. psutil would miss temporary files."""
+    return [
+        (int(link.name), link) for link in Path("/proc/self/fd").iterdir() if int(link.name) > 2
+    ]
+
+
+def _file_positions() -> dict[int, int]:
+    """By descriptor, of the files that are open for reading."""
+    positions = {}
+    for descriptor, link in _open_files():
+        with suppress(OSError):  # Another thread may close it meanwhile.
+            if link.is_file() and link.lstat().st_mode & stat.S_IRUSR:
+                positions[descriptor] = os.lseek(descriptor, 0, os.SEEK_CUR)
+    return positions
+
+
+def _disconnect(descriptor: int) -> None:
+    """Make every use of an inherited connection fail, or readers would get each other's replies."""
+    unusable = os.open("/", os.O_RDONLY)
+    os.dup2(unusable, descriptor)
+    os.close(unusable)
+
+
+def _reopen(descriptor: int, position: int) -> None:
     """Give a reader its own position in a file. A fork shares it, so one seek would move all."""
-    if file.mode in ("r", "r+"):
-        own = os.open(f"/proc/self/fd/{file.fd}", file.flags & os.O_ACCMODE)
-        os.lseek(own, file.position, os.SEEK_SET)
-        os.dup2(own, file.fd)
-        os.close(own)
+    mode = fcntl.fcntl(descriptor, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_APPEND)
+    own = os.open(f"/proc/self/fd/{descriptor}", mode)
+    os.lseek(own, position, os.SEEK_SET)
+    os.dup2(own, descriptor)
+    os.close(own)

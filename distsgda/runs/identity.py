@@ -16,7 +16,7 @@ from distsgda.config.schema import FROM_PYTHON
 from distsgda.errors import InputError
 
 LOCAL = {
-    *("out", "threads", "device", "memory_gb", "data.max_gb"),
+    *("out", "threads", "device", "memory_gb", "data.max_gb", "callbacks"),
     # Files count by their content, wherever they lie.
     *("data.root", "data.path", "data.test_path", "topology.path"),
 }

@@ -12,11 +12,13 @@ import jobs
 import numpy as np
 import pytest
 import torch
+import yaml
 from support import assert_same_metrics, on_ranks, outcomes, start_ranks
 from torch import nn
 
 import distsgda
 from distsgda import EarlyStopping, InputError
+from distsgda.cli import study as study_command
 from distsgda.errors import PeerError
 from distsgda.report.writing import write_report
 
@@ -142,7 +144,8 @@ def stops_early(out, killed_in=None):
 
 
 def test_early_stopping_survives_a_kill():
-    assert stops_early("whole").summary["round"] == 10
+    summary = stops_early("whole").summary
+    assert (summary["round"], summary["best_round"]) == (10, 4)
     assert isinstance(outcomes(start_ranks(1, stops_early, "killed", 10))[0], EOFError)
     assert jobs.saved_rounds("killed")[-1] == 8
     stops_early("killed")
@@ -153,18 +156,40 @@ def test_early_stopping_survives_a_kill():
     jobs.assert_identical("killed", "whole")
 
 
+def test_patience_counts_epochs_however_many_rounds_are_asked_for():
+    stopping = EarlyStopping("distance_from_start", 2, mode="min")
+    own = {"callbacks": [stopping], "eval_every": None, "samples_per_worker": 12}
+    assert train("extended", rounds=7, **own).summary["eval_every"] == 3
+    ends = [train(out, rounds=10**6, **own).summary["round"] for out in ("extended", "whole")]
+    assert ends == [9, 9]
+
+
 def test_early_stopping_is_one_run_from_python_and_the_command_line():
     settings = {"problem": "quadratic", "eval_every": 2, "rounds": 40}
     line = [f"{key}={value}" for key, value in settings.items()]
     line += ["early_stopping.metric=distance_from_start", "early_stopping.mode=min"]
     line += ["early_stopping.patience=2"]
-    assert "early, in round 6 of 40" in jobs.train(line)
+    assert "in round 6 of 40, with no improvement since round 2" in jobs.train(line)
     assert "already finished" in jobs.train([*line, "rounds=80"])
     stopping = EarlyStopping("distance_from_start", 2, mode="min")
     result = distsgda.train(**settings, callbacks=[stopping], progress=False)
     assert list(Path("runs").absolute().iterdir()) == [result.folder]
     with pytest.raises(InputError, match=r"early_stopping\.metric was distance_from_start"):
         distsgda.train(**settings, out=result.folder)
+
+
+def test_the_command_line_names_callbacks_for_a_run_and_a_study():
+    Path("own_callbacks.py").write_text("def halt(now):\n    now.log('one', 1), now.stop()\n")
+    line = ["problem=quadratic", "eval_every=2", "rounds=100", "callbacks=[own_callbacks.halt]"]
+    assert "in round 2 of 100, by a callback" in jobs.train([*line, "out=run"])
+    again = distsgda.train(**yaml.safe_load(Path("run/config.yaml").read_text()), progress=False)
+    assert again.summary["round"] == 2 and again.folder.name.endswith("callbacks")
+    study_command.main(
+        [*line, "seed=0,1", "replicates.datasets=1", "jobs=1", "report=false", "out=study"]
+    )
+    results = distsgda.load_study("study").results
+    assert results[["round", "one"]].to_numpy().tolist() == [[2, 1]] * 4
+    del sys.modules["own_callbacks"]
 
 
 def test_the_settings_of_a_study_stop_in_rounds_of_their_own():
@@ -180,7 +205,8 @@ def test_the_settings_of_a_study_stop_in_rounds_of_their_own():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"callbacks": ["stop"]}, "list of functions"),
+        ({"callbacks": [3]}, "list of functions"),
+        ({"callbacks": ["json.stop"]}, "callbacks=json.stop cannot be imported"),
         ({"callbacks": [EarlyStopping]}, "list of functions"),
         ({"callbacks": [EarlyStopping("objective/tset")]}, "use objective/test"),
         ({"callbacks": [EarlyStopping("f1"), log_score]}, "watches f1"),
