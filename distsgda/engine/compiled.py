@@ -171,6 +171,8 @@ def _add_hints(graph: Graph, tables: list[Node]) -> None:
 def _store(operand: Node, user: Node, reverse: bool) -> None:
     """Have an operand written to memory, as it is laid out or with its axes in reverse."""
     value = operand.meta["val"]
+    if 0 in value.stride() and not reverse:  # An expanded tensor cannot be written as it lies.
+        return
     strides = torch.empty(value.shape[::-1], device="meta").stride()[::-1]
     with user.graph.inserting_before(user):
         stored = user.graph.call_function(

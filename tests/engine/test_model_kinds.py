@@ -5,8 +5,9 @@ import pytest
 import torch
 from model_zoo import PLAIN_ONLY, RANDOM, TRACEABLE, assert_right, assert_twins_equal
 from support import assert_same_metrics, on_ranks
+from torch import nn
 
-from distsgda import InputError
+from distsgda import InputError, Problem
 
 
 @pytest.mark.parametrize("kind", TRACEABLE)
@@ -43,6 +44,19 @@ def test_compiled_batch_norm_constants_and_state_agree_with_the_loop_engine():
     problem, scale = zoo.build(zoo.batch_norm), torch.linspace(1, 2, 16, dtype=torch.float64)
     problem.loss = lambda x, y, batch: zoo.versus(x, y, batch | {"rows": batch["rows"] / scale})
     settings = {"algorithm": "optimistic"}
+    expected = zoo.train(problem, engine="loop", **settings).tensors
+    assert_right(zoo.train(problem, engine="compiled", **settings), expected)
+
+
+@pytest.mark.slow
+def test_a_gradient_penalty_on_wide_rows_compiles():
+    def loss(x, y, batch):
+        rows = x(batch["rows"]).detach().requires_grad_()
+        (slope,) = torch.autograd.grad(y(rows).sum(), rows, create_graph=True)
+        return y(x(batch["rows"])).mean() - (slope.norm(dim=1) - 1).square().mean()
+
+    critic = nn.Sequential(nn.Linear(32, 32), nn.LeakyReLU(), nn.Linear(32, 1))
+    problem, settings = Problem(nn.Linear(16, 32), critic, loss), {"batch_size": 16}
     expected = zoo.train(problem, engine="loop", **settings).tensors
     assert_right(zoo.train(problem, engine="compiled", **settings), expected)
 
