@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from distsgda import randomness
+from distsgda.algorithms.optimizers import OPTIMIZER_STATE
 from distsgda.config import Config
 from distsgda.data import Shards
 from distsgda.engine.draws import Draws
@@ -59,7 +60,8 @@ def take_probe(
     for name, slot in step.step_slots.items():
         row = functional.start.new_zeros(slot.packing.width) if slot.start is None else slot.start
         tensors = functional.ordered(z) if name == Z else slot.packing.views(row).values()
-        leaves += [tensor + 1e-6 * name.startswith(RULE_STATE) for tensor in tensors]
+        is_state = name.startswith((RULE_STATE, OPTIMIZER_STATE))
+        leaves += [tensor + 1e-6 * is_state for tensor in tensors]
     seed_globals(0)
     for arguments in steps:
         leaves = [leaf.detach() for leaf in step(leaves, *arguments)]

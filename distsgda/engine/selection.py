@@ -24,7 +24,7 @@ from distsgda.engine.kernel_cache import cache_folder
 from distsgda.engine.live import LiveEngine, LiveTable
 from distsgda.engine.loop import Engine, LoopEngine
 from distsgda.engine.stack import Stack
-from distsgda.engine.step import LocalStep, assign
+from distsgda.engine.step import assign
 from distsgda.engine.tracing import Untraceable, require_stackable, trace_step, transforming
 from distsgda.engine.trial import Trial
 from distsgda.engine.vectorised import VectorisedEngine, vectorise

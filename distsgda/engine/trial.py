@@ -11,6 +11,7 @@ from torch.fx import GraphModule
 from torch.linalg import vector_norm
 
 from distsgda import seeding
+from distsgda.algorithms.optimizers import OPTIMIZER_STATE
 from distsgda.data.rows import Rows
 from distsgda.engine.draws import Draw, Draws
 from distsgda.engine.kernel_cache import cache_folder
@@ -195,7 +196,8 @@ class Trial:
                 tensors = functional.ordered(
                     functional.project(functional.point(tensors).map(shaken))
                 )
-            elif name.startswith(RULE_STATE):  # Adam would magnify rounding, if it divided by 0.
+            elif name.startswith((RULE_STATE, OPTIMIZER_STATE)):
+                # Adam would magnify rounding, if it divided by 0.
                 tensors = [tensor + 1e-6 for tensor in tensors]
             moved += tensors
         return moved

@@ -183,9 +183,7 @@ class CostModel:
             )
         return max(size for size in self._equal_shares() if size * needed <= limit)
 
-    def intervals(
-        self, engine: str, lanes: int, offloads: bool, rows: int, has_callbacks: bool = False
-    ) -> Intervals:
+    def intervals(self, engine: str, lanes: int, offloads: bool, rows: int) -> Intervals:
         """`rows` counts S and the test set, over all processes."""
         config, layout = self.config, self.layout
         replicas = config.replicates.count * layout.most_held / lanes
@@ -199,13 +197,13 @@ class CostModel:
         return Intervals(
             config.rounds,
             min(_round_up(block), LONGEST_BLOCK),
-            config.eval_every or self._eval_every(rows, self.needs_curves or has_callbacks),
+            config.eval_every or self._eval_every(rows),
             _round_up(spacing) if self.functional.problem.pictures else None,
             config.checkpoint_every,
         )
 
-    def _eval_every(self, rows: int, needs_curves: bool) -> int:
-        """As often as a small share of the run's time allows, and alike in every layout."""
+    def _eval_every(self, rows: int) -> int:
+        """As often as a curve needs or a small share of the time allows, alike in every layout."""
         config = self.config
         if config.risks == "estimate":  # One evaluation solves several problems to the end.
             return config.rounds
@@ -217,7 +215,9 @@ class CostModel:
             evaluation += models * 2 * self.layout.workers * PER_CALL
         count = min(MOST_EVALUATIONS, EVALUATION_SHARE * self.training_seconds() / evaluation)
         every = _round_up(config.rounds / max(count, 1))
-        return min(every, _round_down(config.rounds / POINTS_OF_CURVE)) if needs_curves else every
+        if self.needs_curves:
+            return min(every, _round_down(config.rounds / POINTS_OF_CURVE))
+        return every
 
     def _calls(self) -> int:
         """Of a kernel that steps all the replicates at once."""
