@@ -54,6 +54,8 @@ def train(
             dict, as in `schedule={"name": "decay", "alpha": 0.6}`. Besides names, `algorithm`
             takes an `Algorithm`, and `data` and `test_data` take tensors, arrays or a `Dataset`.
             `shards` gives each worker's data ready-made, and `neighbours` their counterparts in S′.
+            `optimizer` and `optimizer_dual` take a class of torch.optim or a `partial` of one, and
+            `schedule` a function `(round, step) -> factor`.
             `callbacks` are functions that get an `EvaluatedRound`, and `start_from` is a `Result`
             or a folder whose models the replicas start from.
 
@@ -110,8 +112,9 @@ def run_training(
             state, first_round = checkpointer.state, checkpointer.state.round
             if not stays_stopped(state.stopped_before, arguments, world):
                 state.stopped_before = state.best_round = 0
+            origins = source.origins if source else None
             trainer = build_trainer(
-                setup, trial, world, state, folder.path, arguments.callbacks, source
+                setup, trial, world, state, folder.path, arguments.callbacks, origins
             )
             cleanup.callback(trainer.close)
             if source:

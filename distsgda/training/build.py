@@ -38,7 +38,6 @@ from distsgda.training.logger import Timer
 from distsgda.training.plan import Intervals
 from distsgda.training.replicas import Replicas
 from distsgda.training.setup import Setup
-from distsgda.training.start_from import SourceRun
 from distsgda.training.trainer import Trainer
 
 
@@ -49,7 +48,7 @@ def build_trainer(
     state: TrainerState,
     folder: Path,
     callbacks: Sequence[Callback] = (),
-    source: SourceRun | None = None,
+    origins: torch.Tensor | None = None,
 ) -> Trainer:
     """A trainer that goes on from `state`, with its replicas at the start. It writes nothing."""
     config, layout, step, costs = setup.config, setup.layout, setup.step, setup.costs
@@ -73,8 +72,7 @@ def build_trainer(
     shape = split.at_once, len(layout.held), step.message_width
     messages = shared.own if shared else (functional.start.new_empty(shape) for _ in layout.sides)
     stacks = [Stack(step.slots, message) for message in messages]
-    drawing = replace(setup, config=replace(config, seed=source.seed)) if source else setup
-    replicas = Replicas(stacks, config.replicates.count, split, drawing.draws, groups, folder)
+    replicas = Replicas(stacks, config.replicates.count, split, setup.draws, groups, folder)
 
     repays = partial(costs.repays_compiling, in_a_row=math.ceil(len(replicas.ranges) / split.lanes))
     threads, draws = state.threads if split.lanes == 1 else 1, replicas.draws[replicas.ranges[0]]
@@ -89,8 +87,8 @@ def build_trainer(
     all_reduce = AllReduceCommunicator(layout.workers, groups.side, groups.mixing, like)
     communicators = partial(communicator_for, setup.network, groups, like)
     communicator, chunks, stability = _mixing(setup, world, groups, stacks, shared, timer)
-    if source:
-        stability.origin = source.origins[: split.at_once].to(functional.device, copy=True)
+    if origins is not None:
+        stability.origin = origins[: split.at_once].to(functional.device, copy=True)
     replacements = Replacements(setup.shards, layout, config.replicates.seeds, world)
     intervals = costs.intervals(engine.name, lanes, replicas.uses_disk, replacements.row_count)
     runner = CallbackRunner(callbacks, config, functional, replicas, world, state, folder)
@@ -101,7 +99,7 @@ def build_trainer(
     start_norm, limit = float(functional.start.norm()), functional.problem.objective_limit
     return Trainer(
         replicas=replicas,
-        hooks=HookRunner(drawing.config, step, stacks, layout.held, communicators, all_reduce),
+        hooks=HookRunner(draws.config, step, stacks, layout.held, communicators, all_reduce),
         engine=engine,
         communicator=communicator,
         chunks=chunks,
@@ -118,7 +116,7 @@ def build_trainer(
         timer=timer,
         local_steps=config.local_steps,
         lane_count=lanes,
-        origins=source.origins if source else None,
+        origins=origins,
     )
 
 

@@ -63,6 +63,8 @@ def _steps(setup: Setup) -> str:
     switches = [_name(setup.step.rule) if rule == "custom" else rule]
     switches += [name for name in (config.correction, config.compression.name) if name != "none"]
     parts = [" + ".join(switches), f"lr {config.lr:g}{LR_SOURCES[setup.lr_source]}"]
+    if (dual_steps := config.algorithm.get("dual_steps", 1)) != 1:
+        parts.insert(1, f"{dual_steps} dual steps")
     if schedule.warmup:
         parts.append(f"{_count(schedule.warmup, 'round')} of warm-up")
     if schedule.name != "fixed":

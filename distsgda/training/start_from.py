@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from distsgda.config.schema import FROM_PYTHON
 from distsgda.distributed.world import WorldGroup
+from distsgda.engine.draws import Draws
 from distsgda.engine.stack import MESSAGE, Stack
 from distsgda.engine.step import LocalStep, assign
 from distsgda.errors import InputError
@@ -60,8 +61,6 @@ class SourceRun:
 
         The stage counts the runs that have led here, with this one.
         """
-        self.seed = int(keys(config.seed, Stream.START, self.stage)[0]) >> 1
-        """For the batches and the noise, which would otherwise be the earlier run's over again."""
         starts = functional.start, functional.start_buffers
         world.broadcast([self.origins, *starts, *functional.frozen.values()])
 
@@ -155,6 +154,19 @@ class SourceRun:
         return digest.hexdigest()[:16]
 
 
+@dataclass(frozen=True, kw_only=True)
+class ContinuedSetup(Setup):
+    """The setup of a run with `start_from`, which must not draw the earlier run's batches again."""
+
+    stage: int
+
+    def draws(self, replicates: range) -> Draws:
+        """The draws under a seed that follows from the run's and from the stage."""
+        seed = int(keys(self.config.seed, Stream.START, self.stage)[0]) >> 1
+        config = replace(self.config, seed=seed)
+        return Draws(config, self.step, self.shards, self.layout, replicates)
+
+
 def with_source(setup: Setup, world: WorldGroup) -> tuple[Setup, SourceRun | None]:
     """The run that `start_from` names, if any, and the setup with its digest for the path."""
     if setup.config.start_from is None:
@@ -163,7 +175,8 @@ def with_source(setup: Setup, world: WorldGroup) -> tuple[Setup, SourceRun | Non
     # The problem's own initial weights play no part, so they need not be the same at a resume.
     identity = {key: value for key, value in setup.identity.items() if key != "start"}
     step = LocalStep(step.functional, step.rule, step.hooks, step.rates)
-    return replace(setup, step=step, identity=identity | {"start_from": source.digest}), source
+    setup = replace(setup, step=step, identity=identity | {"start_from": source.digest})
+    return ContinuedSetup(**vars(setup), stage=source.stage), source
 
 
 def require_current(source: Any) -> None:

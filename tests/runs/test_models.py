@@ -164,7 +164,8 @@ def test_each_stage_draws_batches_of_its_own():
 
 
 def test_start_from_with_no_replacement_gives_exactly_equal_twins():
-    figures = stability(train(start_from=train("first"), perturb="none").metrics)
+    second = train(start_from=train("first"), perturb="none", engine="vectorised")
+    figures = stability(second.metrics)
     assert figures.size and not figures.any()
 
 
