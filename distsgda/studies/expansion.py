@@ -30,7 +30,7 @@ from distsgda.training.api import arguments_of
 from distsgda.training.build import logged_metrics
 from distsgda.training.callbacks import early_stopping_of
 from distsgda.training.global_state import repeatable
-from distsgda.training.setup import Setup, TrainingArguments, set_up
+from distsgda.training.setup import Setup, TrainingArguments, build_rule, set_up
 from distsgda.training.start_from import with_source
 
 BUDGETS = ("total_steps", "total_gradients")
@@ -65,11 +65,15 @@ def check_setting(settings: Settings) -> Setting:
     settings = dict(settings)
     budget = {key: total for key in BUDGETS if (total := settings.pop(key, None)) is not None}
     arguments = arguments_of(settings)
+    config = arguments.config
+    with repeatable(config.device):
+        gradients = config.local_steps * build_rule(arguments).gradients_per_step
+    # Before the run is set up, since a schedule's horizon follows from the rounds.
+    config = replace(config, rounds=_rounds(budget, config, gradients))
+    arguments = replace(arguments, config=config)
     with _set_up_alone(arguments) as (setup, world):
         if (stopper := early_stopping_of(setup.config)) and not arguments.callbacks:
             stopper.require_among(_metric_names(setup, world))
-        gradients = arguments.config.local_steps * setup.step.rule.gradients_per_step
-        setup.config.rounds = _rounds(budget, setup.config, gradients)
         return Setting(
             replace(arguments, config=replace(setup.config, out=None)),
             setup.identity,

@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -32,6 +33,19 @@ def test_a_planted_effect_is_found_and_a_change_of_seed_is_none():
     # Steps are linear, so paired replicates show exactly twice the distance at twice the noise.
     planted = result.effects.iloc[0]
     assert (planted.low, planted.high) == pytest.approx((2, 2), rel=1e-3)
+
+
+def test_a_schedule_ends_with_the_rounds_that_a_budget_gives():
+    optimizers = [partial(torch.optim.AdamW, eps=1e-6), partial(torch.optim.RMSprop, alpha=0.9)]
+    vary = {"local_steps": [1, 2], "optimizer": optimizers}
+    held = {"problem": "quadratic", "replicates": {"datasets": 1, "seeds": 1}, "engine": "loop"}
+    for _ in range(2):
+        result = distsgda.study(
+            vary=vary, schedule="cosine", total_steps=8, jobs=0, out="study", **held | QUIET
+        )
+    summaries = [distsgda.load(folder).summary for folder in result.runs.values()]
+    assert {(s["round"], s["identity"]["schedule.horizon"]) for s in summaries} == {(8, 8), (4, 4)}
+    assert ("optimizer", "RMSprop") in verdicts(result)
 
 
 def test_a_diverged_setting_is_recorded_and_enters_no_mean():
