@@ -264,6 +264,11 @@ def _for_player(
         )
     if isinstance(built, optim.SparseAdam):
         raise InputError(f"{key}=SparseAdam needs sparse gradients, and these are dense: use adam.")
+    if any(group.get("maximize") for group in built.param_groups):
+        raise InputError(
+            f"{key} has maximize=True, which would reverse its player's steps: leave that out, "
+            "since y maximises already."
+        )
     names = {parameter: name for name, parameter in parameters.items()}
     if any(each not in names for group in built.param_groups for each in group["params"]):
         raise InputError(f"{key} must optimize the parameters that it is called with, no others.")

@@ -29,8 +29,6 @@ COVERED_SETTINGS = {
     *("allreduce", "shared_memory", "device", "engine", "threads", "memory_gb", "timeout", "out"),
     *("checkpoints", "checkpoint_every", "checkpoint_seconds"),
     "callbacks",  # A run that one of them stops withholds its bounds by itself.
-    *("compression.fraction", "compression.step"),  # Their `compression` is not covered.
-    *("schedule.horizon", "schedule.final", "schedule.step_size", "schedule.gamma"),  # Nor theirs.
     # `early_stopping.metric`, which switches these on, is not covered.
     *("early_stopping.patience", "early_stopping.mode", "early_stopping.min_delta"),
 }
@@ -108,10 +106,12 @@ def unmet_by_method(config: Config, rule: Algorithm) -> Iterator[str]:
     if config.lr_dual not in (None, config.lr):
         yield "they are proved for one rate, and lr_dual differs from lr"
     defaults = dict(flatten(asdict(Config())))
+    reported = set()  # The options of a choice that is not covered would only lengthen the list.
     for key, value in flatten(asdict(replace(config, algorithm={}))):
-        covered = COVERED_VALUES.get(key, [defaults.get(key)])
-        is_free = key not in COVERED_VALUES and {key, key.partition(".")[0]} & COVERED_SETTINGS
-        if not is_free and value not in covered:
+        covered, section = COVERED_VALUES.get(key, [defaults.get(key)]), key.partition(".")[0]
+        is_free = key not in COVERED_VALUES and {key, section} & COVERED_SETTINGS
+        if not is_free and value not in covered and section not in reported:
+            reported.add(section)
             name, values = key.removesuffix(".name"), " or ".join(map(str, covered))
             runs = f"runs without {name}" if covered == [None] else f"{name}={values}"
             yield f"they are proved for {runs}"

@@ -1,14 +1,23 @@
 """Optimizers, schedules, clipping and critic steps, against a plain loop with torch.optim."""
 
 import math
+import runpy
+import sys
 from functools import partial
+from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
+import yaml
 from torch import nn, optim
 
 import distsgda
+from distsgda.algorithms import BUILT_IN, Alternating, Point, Step
+from distsgda.config import compose
 from distsgda.errors import InputError
+from distsgda.training.api import run_training
+from distsgda.training.setup import TrainingArguments
 
 WORKERS, ROUNDS, STEPS, LR, LR_DUAL = 4, 4, 3, 0.02, 0.05
 RING = (torch.eye(4) + torch.eye(4).roll(1, 0) + torch.eye(4).roll(-1, 0)).double() / 3
@@ -115,41 +124,58 @@ class Counting(optim.Optimizer):
 
 RECIPE = {"schedule": {"name": "cosine", "warmup": 1}, "clip_norm": 0.3}
 slow = partial(pytest.param, marks=pytest.mark.slow)
+COMMON = {
+    "sgd": partial(optim.SGD, momentum=0.9, nesterov=True, weight_decay=0.1),
+    "adamw": partial(optim.AdamW, weight_decay=0.1),
+    "rmsprop": partial(optim.RMSprop, momentum=0.5, centered=True),
+    "nadam": optim.NAdam,
+}
+
+
+def check_recipe(optimizer, engine):
+    result = train(optimizer=optimizer, engine=engine, **RECIPE)
+    assert_agrees(result, plain_loop(optimizer, factor=warm_cosine, clip=0.3))
+    return result.summary["layout"]["engine"]
+
+
+@pytest.mark.parametrize("engine", ["loop", "vectorised", slow("inplace"), slow("compiled")])
+@pytest.mark.parametrize("name", COMMON)
+def test_workers_equal_a_plain_loop_with_a_schedule_and_clipping(name, engine):
+    assert check_recipe(COMMON[name], engine) == engine
 
 
 @pytest.mark.parametrize(
     ("optimizer", "engine"),
     [
-        (partial(optim.SGD, momentum=0.9, nesterov=True, weight_decay=0.1), "vectorised"),
-        (partial(optim.AdamW, weight_decay=0.1), "vectorised"),
-        (partial(optim.RMSprop, momentum=0.5, centered=True), "inplace"),
-        (optim.NAdam, "vectorised"),
-        (optim.NAdam, "loop"),
         (without_decay_of_biases, "inplace"),
-        (optim.Adafactor, "loop"),
-        (Counting, "loop"),
-        (partial(optim.SGD, momentum=0.9, dampening=0.5), "loop"),
-        slow(partial(optim.Adam, amsgrad=True, weight_decay=0.1, betas=(0, 0.9)), "vectorised"),
-        slow(optim.AdamW, "compiled"),
+        slow(partial(optim.Adam, amsgrad=True, weight_decay=0.1, betas=(0.0, 0.9)), "vectorised"),
         slow(optim.Adamax, "vectorised"),
         slow(optim.Adadelta, "vectorised"),
         slow(partial(optim.Adagrad, lr_decay=0.1), "vectorised"),
-        slow(partial(optim.Adagrad, initial_accumulator_value=0.1), "loop"),
-        slow(optim.RAdam, "loop"),
-        slow(optim.Rprop, "loop"),
-        slow(optim.ASGD, "loop"),
     ],
 )
-def test_workers_equal_a_plain_loop_with_a_schedule_and_clipping(optimizer, engine):
-    result = train(optimizer=optimizer, engine=engine, **RECIPE)
-    if getattr(optimizer, "keywords", {}).get("betas"):
-        optimizer = partial(optimizer, betas=(0.0, 0.9))
-    assert_agrees(result, plain_loop(optimizer, factor=warm_cosine, clip=0.3))
+def test_other_elementwise_optimizers_take_the_fast_engines(optimizer, engine):
+    check_recipe(optimizer, engine)
 
 
-def test_muon_equals_a_plain_loop_and_takes_the_loop_engine():
-    result = train(bias=False, optimizer=optim.Muon)
-    assert result.summary["layout"]["engine"] == "loop"
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        optim.Adafactor,
+        Counting,
+        partial(optim.SGD, momentum=0.9, dampening=0.5),
+        slow(partial(optim.SGD, momentum=0.9, dampening=0.5, fused=True)),
+        slow(partial(optim.Adagrad, initial_accumulator_value=0.1)),
+        *map(slow, (optim.RAdam, optim.Rprop, optim.ASGD)),
+    ],
+)
+def test_any_other_optimizer_takes_the_loop(optimizer):
+    assert check_recipe(optimizer, "auto") == "loop"
+
+
+def test_muon_equals_a_plain_loop_and_says_why_it_is_slower(capsys):
+    result = train(bias=False, optimizer=optim.Muon, progress=True)
+    assert "its optimizer, Muon, has no traced form" in capsys.readouterr().out
     assert_agrees(result, plain_loop(optim.Muon, bias=False))
 
 
@@ -163,6 +189,91 @@ def test_critic_steps_equal_a_plain_loop_with_an_optimizer_for_each_player():
     assert_agrees(
         result, plain_loop(partial(optim.Adam, betas=(0.5, 0.9)), optim.AdamW, dual_steps=3)
     )
+
+
+def test_each_critic_step_has_a_fresh_batch():
+    def fit(x, y, batch):
+        return -(batch @ y["w"] - 1).square().mean()
+
+    same = BASE | {"problem": distsgda.Problem({}, {"w": torch.zeros(3)}, fit), "engine": "loop"}
+    same |= {"batch_size": 2, "optimizer": "adam"}
+    found = distsgda.train(**same, algorithm={"name": "alternating", "dual_steps": 3})
+    expected = distsgda.train(**same | {"local_steps": 3 * STEPS})
+    torch.testing.assert_close(found.y, expected.y, rtol=0, atol=1e-12)
+
+
+@pytest.mark.parametrize("rule", [Alternating(4), *(rule() for rule in BUILT_IN.values())])
+def test_a_rule_takes_as_many_gradients_as_it_says(rule):
+    z, batches = Point({"w": torch.ones(1)}, {"w": torch.ones(1)}), []
+
+    def field(at, batch=0):
+        batches.append(batch)
+        return at
+
+    rule.step(z, rule.init(z), Step(field, lambda at: at, z, torch.tensor(0)))
+    assert len(batches) == rule.gradients_per_step
+    assert set(batches) == set(range(rule.batches_per_step))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"optimizer": {"momentum": 0.5}},
+        slow({"algorithm": {"name": "alternating", "dual_steps": 2}}),
+    ],
+)
+def test_tracking_reaches_the_saddle_point_of_unlike_shards(settings):
+    same = {"problem": {"name": "quadratic", "radius": None}, "batch_size": "full", "lr": 0.1}
+    same |= {"workers": 2, "dtype": "float64", "shadow": "off", "risks": "off", "progress": False}
+    same["average"] = False
+    tracked = distsgda.train(**same | settings, correction="tracking", local_steps=3, rounds=100)
+    saddle = distsgda.train(**same, local_steps=1, rounds=300)
+    torch.testing.assert_close(tracked.tensors, saddle.tensors, rtol=0, atol=1e-6)
+    assert tracked.summary["metrics"]["consensus"] < 1e-6
+
+
+def test_adam_keeps_a_fast_engine_with_dropout_and_a_bias_before_batch_norm():
+    def network():
+        return nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2), nn.Dropout(0.2))
+
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        problem = distsgda.Problem(network(), nn.Linear(2, 2), loss)
+    settings = BASE | RECIPE | {"dtype": "float32", "shadow": "inline", "optimizer": "adamw"}
+    metrics = distsgda.train(problem, **settings, engine="vectorised").metrics
+    assert metrics["distance_from_start"].all() and not metrics["stability/argument"].any()
+
+
+def test_the_command_line_names_what_python_passes_and_its_config_repeats_the_run():
+    overrides = ["problem=quadratic", "rounds=2", "engine=loop", "risks=off", "optimizer=adamw"]
+    overrides += ["optimizer.betas=[0,0.9]", "optimizer_dual=sgd", "optimizer_dual.momentum=0.5"]
+    overrides += ["schedule=linear", "algorithm=alternating", "algorithm.dual_steps=2"]
+    named = run_training(TrainingArguments(compose(overrides)), progress=False)
+    stored = yaml.safe_load((named.folder / "config.yaml").read_text())
+    objects = {"optimizer": partial(optim.AdamW, betas=(0, 0.9))}
+    objects["optimizer_dual"] = partial(optim.SGD, momentum=0.5)
+    for out, changes in (("stored", {}), ("objects", objects)):
+        again = distsgda.train(**stored | changes | {"out": out}, progress=False)
+        assert again.summary["identity"] == named.summary["identity"]
+        assert again.metrics.equals(named.metrics)
+
+
+def test_a_study_varies_the_optimizer():
+    result = distsgda.study(
+        problem="quadratic",
+        risks="off",
+        engine="loop",
+        workers=2,
+        rounds=2,
+        replicates={"datasets": 2, "seeds": 1},
+        jobs=0,
+        progress=False,
+        vary={"optimizer": ["sgd", optim.AdamW, optim.NAdam]},
+        report=False,
+    )
+    table = pd.read_csv(result.folder / "results.csv")
+    distances = table.groupby("optimizer")["distance_from_start"].mean()
+    assert set(distances.index) == {"sgd", "adamw", "NAdam"} and distances.is_unique
 
 
 def test_y_takes_the_options_of_x_that_it_does_not_replace():
@@ -201,6 +312,15 @@ def test_the_rule_adam_is_torchs_adam():
 def test_schedules_equal_a_plain_loop(schedule, factor):
     factor = factor or (lambda s: [1, 0, 3, 2, 0][s // STEPS] / (s % STEPS + 1))
     assert_agrees(train(schedule=schedule, engine="loop"), plain_loop(optim.SGD, factor=factor))
+
+
+@pytest.mark.slow
+def test_the_wgan_gp_example_learns_the_digits(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["wgan_gp.py", "40"])
+    with torch.random.fork_rng():
+        names = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "wgan_gp.py"))
+    assert names["mean_error"] < 0.2  # An untrained generator has 0.5.
+    assert names["samples"].std(0).mean() > 0.25
 
 
 @pytest.mark.parametrize("optimizer", [optim.NAdam, optim.Adafactor])
@@ -258,6 +378,7 @@ class NeverMoves(distsgda.Algorithm):
         ({"optimizer": optim.SGD([torch.zeros(1)])}, "not an instance of SGD"),
         ({"optimizer": partial(optim.Adam, lr=0.1)}, "pass lr=0.1"),
         ({"optimizer": {"name": "adam", "momentum": 0.9}}, "belongs to optimizer=sgd or rmsprop"),
+        ({"optimizer_dual": partial(optim.Adam, maximize=True)}, "y maximises already"),
         ({"optimizer": "python"}, "came from Python"),
         ({"optimizer": "adam", "algorithm": "adam"}, "use algorithm=sgda"),
         ({"optimizer": "adam", "algorithm": NeverMoves()}, "never calls step.move"),

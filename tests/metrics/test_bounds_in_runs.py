@@ -173,6 +173,13 @@ def altered(**changes):
         ({"correction": "tracking"}, "correction=none"),
         ({"compression": "bfloat16"}, "compression=none"),
         ({"lr_dual": 0.5}, "lr_dual"),
+        ({"optimizer": "adam"}, "optimizer=sgd"),
+        ({"optimizer_dual": torch.optim.NAdam}, "optimizer_dual=same"),
+        ({"optimizer": {"weight_decay": 0.1}}, "without optimizer.weight_decay"),
+        ({"schedule": "cosine"}, "schedule=fixed or decay"),
+        ({"schedule": lambda round, step: 2}, "schedule=fixed or decay"),
+        ({"schedule": {"warmup": 2}}, "schedule.warmup=0"),
+        ({"clip_norm": 1}, "without clip_norm"),
         (altered(constants=None), "no constants"),
         (altered(project_y=None), "project_y"),
         (altered(project_x=Ball(1.1)), "project_x"),
@@ -248,8 +255,8 @@ def test_the_dashboard_draws_each_bound_with_its_measurement():
 def test_a_setting_or_a_value_that_is_new_to_the_proofs_gets_no_bound():
     @dataclass
     class Later(Config):
-        clip_norm: float | None = None
+        noise_scale: float | None = None
 
     assert not [*unmet_by_method(Later(), SGDA())]
-    assert "clip_norm" in next(unmet_by_method(Later(clip_norm=1.0), SGDA()))
-    assert "schedule" in next(unmet_by_method(Config(schedule=ScheduleConfig("cosine")), SGDA()))
+    assert "noise_scale" in next(unmet_by_method(Later(noise_scale=1.0), SGDA()))
+    assert "schedule" in next(unmet_by_method(Config(schedule=ScheduleConfig("cyclic")), SGDA()))
