@@ -10,7 +10,7 @@ import numbers
 import re
 import sys
 import warnings
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import MISSING, fields, is_dataclass
@@ -183,7 +183,9 @@ def _object_members(value: Any) -> list[Any]:
     if package == "pandas" and hasattr(value, "to_numpy"):
         return [value.to_numpy(), *(axis.to_numpy() for axis in getattr(value, "axes", ()))]
     if isinstance(value, dict):
-        return [type(value), *value.keys(), *value.values()]
+        # A subclass's own methods may load or compute what it does not hold yet.
+        plain: Any = OrderedDict if isinstance(value, OrderedDict) else dict
+        return [type(value), *plain.keys(value), *plain.values(value)]
     if isinstance(value, list | tuple | deque):
         return [type(value), *value]
     if isinstance(value, set | frozenset):

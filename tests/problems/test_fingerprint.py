@@ -172,3 +172,11 @@ def test_the_stored_digests_of_a_start_and_a_graph_keep_their_values():
     start = [torch.arange(4.0), torch.zeros(0), {"x.w": torch.ones(2)}]
     assert fingerprint(start) == "4601784f4dd64cef"
     assert fingerprint(scipy.sparse.csr_array(np.eye(3))) == "1cd25d927f2d9e99"
+
+
+def test_a_lazy_dict_counts_by_what_it_holds_and_loads_nothing():
+    class Lazy(dict):
+        def values(self):
+            raise ImportError("one of a thousand optional models")
+
+    assert fingerprint(Lazy(a=1)) == fingerprint(Lazy(a=1)) != fingerprint(Lazy(a=2))
