@@ -79,6 +79,7 @@ def both_stages(out, **changes):
     return all_models(first), all_models(second)
 
 
+@pytest.mark.slow
 def test_models_and_start_from_agree_in_every_layout():
     alone = both_stages("alone")
     torch.testing.assert_close(both_stages("turns", memory_gb=8e-6), alone, rtol=0, atol=1e-12)
