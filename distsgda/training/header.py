@@ -94,9 +94,10 @@ def _stopping(config: Config, eval_every: int) -> str:
     stopping = config.early_stopping
     if stopping.metric is None:
         return ""
+    rounds = "round" if eval_every == 1 else f"{eval_every:,} rounds"
     return (
         f"once {stopping.metric} has not {'risen' if stopping.mode == 'max' else 'fallen'} in "
-        f"{_count(stopping.patience, 'evaluation')}, with one every {_count(eval_every, 'round')}"
+        f"{_count(stopping.patience, 'evaluation')}, with one every {rounds}"
     )
 
 

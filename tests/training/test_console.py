@@ -49,7 +49,7 @@ def test_a_study_has_one_output_in_a_notebook(outputs):
 
 def test_the_header_names_what_is_not_the_default(capsys):
     def header(**settings):
-        distsgda.train(**SMALL, **settings, lr=0.01, engine="loop")
+        distsgda.train(**SMALL | settings, lr=0.01, engine="loop")
         lines = capsys.readouterr().out.partition("folder")[0].splitlines()
         return {line[:10].strip(): line[10:] for line in lines}
 
@@ -59,6 +59,8 @@ def test_the_header_names_what_is_not_the_default(capsys):
     assert found["steps"] == "WithHook, lr 0.01, batch 1"
     assert (found["hooks"], found["callbacks"]) == ("ServerStep", "repr, id")
     assert found["optimizer"] == "NAdam for x, SGD for y"
+    found = header(eval_every=1, early_stopping={"metric": "objective/train"})
+    assert found["stops"].endswith("has not fallen in 5 evaluations, with one every round")
     found = header(optimizer="adamw", schedule={"name": "cosine", "warmup": 2}, clip_norm=1)
     assert found["optimizer"] == "AdamW"
     assert "2 rounds of warm-up, cosine schedule, batch 1, gradients clipped to 1" in found["steps"]
