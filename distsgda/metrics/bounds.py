@@ -23,7 +23,7 @@ from distsgda.topology import Network
 # problem gets no bound until it has been checked against them.
 COVERED_SETTINGS = {
     *("problem", "data", "workers"),
-    *("topology.path", "topology.degree", "schedule.alpha", "schedule.beta"),
+    *("topology.path", "topology.format", "topology.degree", "schedule.alpha", "schedule.beta"),
     *("samples_per_worker", "rounds", "local_steps", "batch_size", "lr", "lr_dual", "seed"),
     *("participation", "replicates", "dtype", "average", "risks", "solver", "eval_every", "shadow"),
     *("allreduce", "shared_memory", "device", "engine", "threads", "memory_gb", "timeout", "out"),
@@ -36,7 +36,7 @@ COVERED_SETTINGS = {
 COVERED_VALUES = {
     "topology.name": [
         *("complete", "exponential", "ring", "meshgrid", "star", "torus", "hypercube"),
-        *("random_regular", "one_peer", "matching", "file"),
+        *("random_regular", "one_peer", "matching", "file", "python"),
     ],
     "schedule.name": ["fixed", "decay"],
     "perturb": ["per_worker", "single", "extreme", "none"],
@@ -49,6 +49,7 @@ COVERED_OPTIONS = {
     *("constants", "exact", "draw", "objective_limit"),
 }
 
+_PROVED_FOR = "they are proved for "
 _EACH_ROUND = [proved.bound_name(metric) for metric in proved.EACH_ROUND]
 _EXCESS = "risk/excess_primal/empirical"
 _PRIMAL, _POPULATION = "stability/primal", "risk/excess_primal/population"
@@ -102,9 +103,9 @@ def plan_of(config: Config, network: Network, smallest_shard: int, start: float 
 def unmet_by_method(config: Config, rule: Algorithm) -> Iterator[str]:
     """How the run departs from Algorithm 1. Any departure rules out every bound."""
     if type(rule) is not SGDA or vars(rule):
-        yield "they are proved for algorithm=sgda"
+        yield f"{_PROVED_FOR}algorithm=sgda"
     if config.lr_dual not in (None, config.lr):
-        yield "they are proved for one rate, and lr_dual differs from lr"
+        yield f"{_PROVED_FOR}lr_dual equal to lr"
     defaults = dict(flatten(asdict(Config())))
     reported = set()  # The options of a choice that is not covered would only lengthen the list.
     for key, value in flatten(asdict(replace(config, algorithm={}))):
@@ -114,7 +115,7 @@ def unmet_by_method(config: Config, rule: Algorithm) -> Iterator[str]:
             reported.add(section)
             name, values = key.removesuffix(".name"), " or ".join(map(str, covered))
             runs = f"runs without {name}" if covered == [None] else f"{name}={values}"
-            yield f"they are proved for {runs}"
+            yield _PROVED_FOR + runs
 
 
 def unmet_by_problem(
@@ -132,7 +133,7 @@ def unmet_by_problem(
         yield "the problem's constants are for the rows that it draws, and other rows were given"
     for option in fields(problem):
         if option.name not in COVERED_OPTIONS and getattr(problem, option.name) != option.default:
-            yield f"they are proved for problems without a {option.name}"
+            yield f"{_PROVED_FOR}problems without a {option.name}"
     if functional.buffers.size:
         yield "the loss must depend on x, y and the sample alone, and the modules have buffers"
     start = functional.unpack(functional.start_model())[0]
@@ -173,6 +174,7 @@ class RunBounds:
         self.ceilings: dict[str, float] = {}
         """By the name of each bound that is logged."""
         self.unmet = list(coverage.unmet)
+        self.has_constants = coverage.constants is not None
         constants = coverage.constants
         if constants is None or self.unmet:
             return
@@ -212,7 +214,8 @@ class RunBounds:
         return {name: values[name] for name in self.ceilings if name not in _EACH_ROUND}
 
     def description(self) -> str:
-        conditions = "; ".join(self.unmet)
+        # Without constants, which is the first condition, meeting the others would not help.
+        conditions = in_words(self.unmet if self.has_constants else self.unmet[:1])
         if not self.ceilings:
             return f"none: {conditions or 'nothing that they bound is measured'}"
         return f"{len(self.ceilings)} proved" + (conditions and f", and no more: {conditions}")
@@ -224,6 +227,13 @@ class RunBounds:
             if name in estimates and proved.says_nothing(float(estimates[name][0]), ceiling)
         ]
         return {"unmet": self.unmet, "ceilings": self.ceilings, "say_nothing": empty}
+
+
+def in_words(unmet: Sequence[str]) -> str:
+    """Unmet conditions as one line, with what the bounds are proved for in one list."""
+    others = [each for each in unmet if not each.startswith(_PROVED_FOR)]
+    cases = [each.removeprefix(_PROVED_FOR) for each in unmet if each not in others]
+    return "; ".join(others + [_PROVED_FOR + ", ".join(cases)] * bool(cases))
 
 
 def _norm(tensors: Iterable[Tensor]) -> float:

@@ -198,6 +198,20 @@ def test_no_bound_is_logged_where_the_proofs_do_not_reach(settings, condition, c
     assert condition in line and condition in result.summary["bounds"]["unmet"][0]
 
 
+@pytest.mark.parametrize(
+    ("problem", "reasons"),
+    [
+        ("quadratic", "they are proved for optimizer=sgd, runs without clip_norm"),
+        (altered(constants=None)["problem"], "the problem states no constants"),
+    ],
+    ids=["constants", "none"],
+)
+def test_several_reasons_make_one_short_line(problem, reasons, capsys):
+    recipe = {"optimizer": {"name": "adamw", "weight_decay": 0.1}, "clip_norm": 1}
+    distsgda.train(problem, workers=2, rounds=1, engine="loop", **recipe)
+    assert f"none: {reasons}\n" in capsys.readouterr().out
+
+
 def test_a_changing_graph_keeps_only_the_bounds_that_need_no_lambda():
     result = train("quadratic", participation=0.5, rounds=1, engine="loop")
     assert {"bound/argument", "bound/gap/strong_pd"} <= set(result.metrics)
