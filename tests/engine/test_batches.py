@@ -1,9 +1,11 @@
 """Which rows and which noise a step gets: several batches in a step, and epochs."""
 
+import model_zoo as zoo
 import numpy as np
 import pytest
 import torch
 from scipy.stats import chisquare
+from support import assert_same_metrics, on_ranks
 
 import distsgda
 from distsgda import randomness
@@ -97,3 +99,28 @@ def test_a_shuffle_of_a_huge_shard_costs_only_the_rows_drawn():
     drawn = randomness.shuffled(key, np.arange(4000), 10**12)
     assert len(set(drawn)) == 4000
     assert chisquare(np.bincount(drawn // 10**11)).pvalue > 1e-3
+
+
+def epochs_with_dropout(**settings):
+    """Shards of 6, 5, 4 and 3 rows, whose passes end within batches and within rounds."""
+    shards = [{k: v[place:] for k, v in rows.items()} for place, rows in enumerate(zoo.shards())]
+    problem = zoo.build(zoo.dropout)
+    problem.loss = lambda x, y, b: zoo.versus(x, y, b) * (1 + torch.randn_like(b["rows"]).mean())
+    settings = {"rounds": 3, "replicates": {"seeds": 2}, "test_data": zoo.shards()[0]} | settings
+    result = zoo.train(problem, shards=shards, sampling="epochs", batch_size=4, **settings)
+    return dict(result.tensors), result.metrics
+
+
+def in_two_layouts():
+    return [epochs_with_dropout(shadow=shadow, engine="inplace") for shadow in ("group", "inline")]
+
+
+def test_epochs_of_uneven_shards_are_the_same_for_twins_in_every_layout_and_across_a_resume():
+    tensors, metrics = epochs_with_dropout()
+    stored = {"checkpoints": True, "out": "run"}
+    epochs_with_dropout(rounds=1, **stored)
+    torch.testing.assert_close(epochs_with_dropout(**stored)[0], tensors, rtol=0, atol=0)
+    for found, figures in on_ranks(2, in_two_layouts)[0]:
+        torch.testing.assert_close(found, tensors, rtol=0, atol=1e-12)
+        assert_same_metrics(figures, metrics)
+        zoo.assert_twins_equal(figures)
