@@ -103,7 +103,7 @@ class CostModel:
     ) -> None:
         """`on_host` processes share this host, and `on_gpu` this GPU if there is one."""
         self.config, self.layout, self.on_host, self.on_gpu = config, layout, on_host, on_gpu
-        self.is_live = shards.is_live
+        self.is_live, self.is_streamed = shards.is_live, shards.table.is_streamed
         self.needs_curves = "_target_" in str(config.problem) or shards.validation is not None
         functional = self.functional = step.functional
         row, noise = (
@@ -216,7 +216,10 @@ class CostModel:
         count = min(MOST_EVALUATIONS, EVALUATION_SHARE * self.training_seconds() / evaluation)
         every = _round_up(config.rounds / max(count, 1))
         if self.needs_curves:
-            return min(every, _round_down(config.rounds / POINTS_OF_CURVE))
+            every = min(every, _round_down(config.rounds / POINTS_OF_CURVE))
+        if self.is_streamed:  # Evaluations then read no more items than training does.
+            drawn = config.local_steps * self.layout.workers * self.batch_size
+            every = max(every, min(config.rounds, _round_up(rows / drawn)))
         return every
 
     def _calls(self) -> int:

@@ -370,3 +370,9 @@ def test_a_transform_that_no_seed_repeats_is_refused():
     given = {"data": UnseededLater(), "workers": 1, "shadow": "group", "out": "failing"}
     for error in outcomes(start_ranks(2, train, **given)):
         assert isinstance(error, InputError) and "got two results" in str(error)
+
+
+def test_a_short_run_reads_a_streamed_dataset_for_one_evaluation_only():
+    given = {"data": Plain(1200), "eval_every": None, "rounds": 10}
+    held, streamed = train(**given), train(**given, **STREAMED)
+    assert (held.summary["eval_every"], streamed.summary["eval_every"]) == (1, 10)
