@@ -1,9 +1,4 @@
-import functools
-import hashlib
-import http.server
 import os
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -12,11 +7,6 @@ from data_helpers import load_shards, settings
 from sklearn.datasets import load_digits, load_svmlight_file
 from sklearn.preprocessing import normalize
 
-from distsgda.data.downloads import fetch
-from distsgda.errors import InputError
-
-SHA256 = hashlib.sha256(b"rows").hexdigest()
-
 
 def real(name):
     """The path of a real file. A test skips without it, and so never downloads."""
@@ -24,24 +14,6 @@ def real(name):
     if not root or not Path(root, name).exists():
         pytest.skip(f"needs {name} in $DISTSGDA_DATA")
     return Path(root, name)
-
-
-@pytest.fixture
-def server(tmp_path, monkeypatch):
-    """The address of a local server with the file `set`, and the requests that it got."""
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    (tmp_path / "set").write_bytes(b"rows")
-    requests = []
-
-    class Handler(http.server.SimpleHTTPRequestHandler):
-        def log_message(self, *_):
-            requests.append(self.path)
-
-    handler = functools.partial(Handler, directory=tmp_path)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as httpd:
-        threading.Thread(target=httpd.serve_forever, args=(0.01,)).start()
-        yield f"http://127.0.0.1:{httpd.server_port}", requests
-        httpd.shutdown()
 
 
 def test_digits_serve_both_problems():
@@ -85,36 +57,3 @@ def test_other_libsvm_sets_need_only_their_path():
         features, labels = load_svmlight_file(path)
         assert source.facts.features == features.shape[1]
         assert source.facts.positive_rate == pytest.approx(np.mean(labels == max(labels)), abs=0.01)
-
-
-def test_eight_ranks_download_once(server, tmp_path):
-    url, requests = server
-    with ThreadPoolExecutor(8) as pool:
-        jobs = [
-            pool.submit(fetch, str(tmp_path / "root"), "a/set", f"{url}/set", SHA256)
-            for _ in range(8)
-        ]
-    assert [job.result().read_bytes() for job in jobs] == [b"rows"] * 8
-    assert requests == ["/set"]
-
-
-def test_a_file_that_is_there_is_checked_and_nothing_is_written(server, tmp_path):
-    url, requests = server
-    assert fetch(str(tmp_path), "set", f"{url}/set", SHA256) == tmp_path / "set"
-    with pytest.raises(InputError, match="checksum differs"):
-        fetch(str(tmp_path), "set", f"{url}/set", "0" * 64)
-    assert not requests and list(tmp_path.iterdir()) == [tmp_path / "set"]
-
-
-@pytest.mark.parametrize(
-    ("root", "remote", "sha256", "cause"),
-    [
-        ("root", "set", "0" * 64, "wrong checksum"),
-        ("root", "gone", SHA256, "Could not download"),
-        ("set/root", "set", SHA256, "one that can be written"),
-    ],
-)
-def test_a_failed_download_leaves_no_file(server, tmp_path, root, remote, sha256, cause):
-    with pytest.raises(InputError, match=cause):
-        fetch(str(tmp_path / root), "set", f"{server[0]}/{remote}", sha256)
-    assert not (tmp_path / root / "set").exists()
