@@ -1,2 +1,3 @@
 name: file
-path: null  # a mixing matrix or an edge list, as text or .npy
+path: null  # an edge list, a matrix, GML, GraphML, Pajek or Matrix Market
+format: null  # edges or adjacency, for a table that could be either

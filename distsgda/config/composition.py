@@ -52,7 +52,7 @@ def from_keywords(settings: Mapping[str, Any]) -> Config:
     """The settings that Python keywords give. A section is a name, a dict or dotted keys."""
     flat = dict(flatten(settings))
     names = {group: flat.pop(group, flat.pop(f"{group}.name", None)) for group in GROUPS}
-    for group in ("data", "schedule", "optimizer", "optimizer_dual"):
+    for group in ("data", "topology", "schedule", "optimizer", "optimizer_dual"):
         if names[group] == FROM_PYTHON:  # It stands for an object, and is no option of the group.
             flat[f"{group}.name"] = names.pop(group)
     for group in ("problem", "algorithm"):
@@ -134,7 +134,9 @@ def _explain(error: BaseException) -> str:
         group, _, name = str(error.missing_cfg_file).partition("/")
         if group in GROUPS:
             known = ", ".join(options(group))
-            hint = " A file is given as data=file data.path=FILE." * (group == "data")
+            hint = f" A file is given as {group}=file {group}.path=FILE." * (
+                "file" in options(group)
+            )
             hint += " From Python, pass any class of torch.optim." * group.startswith("optimizer")
             return f"There is no {group}={name}: use one of {known}.{hint}"
     if isinstance(error.__cause__, OmegaConfBaseException):

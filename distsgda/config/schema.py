@@ -7,7 +7,7 @@ from typing import Any
 from distsgda.config.fields import allowed, at_least, one_of, positive, share, up_to
 
 FROM_PYTHON = "python"
-"""The name that stored settings give to data, an optimizer or a schedule passed as objects."""
+"""What stored settings call data, a graph, an optimizer or a schedule that came as an object."""
 
 OPTIMIZERS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW", "rmsprop": "RMSprop"}
 """The optimizers that settings can name, and their classes in torch.optim."""
@@ -75,9 +75,12 @@ class TopologyConfig:
         "one_peer",
         "matching",
         "file",
+        FROM_PYTHON,
     )
     path: str | None = None
-    """For `file`: a mixing matrix or an edge list."""
+    """For `file`: an edge list, a matrix, or a GML, GraphML, Pajek or Matrix Market file."""
+    format: str | None = one_of(None, "edges", "adjacency")
+    """For `file`: how to take a table that could be read in two ways."""
     degree: int | None = up_to(MOST_WORKERS, default=None)
     """For `random_regular`: links a worker. Unset, it is 4, or all the others if they are fewer."""
 

@@ -161,6 +161,8 @@ def label_of(value: Any) -> str:
         return f"[{','.join(map(label_of, value))}]"
     if isinstance(value, str | PathLike):
         return str(value)
+    if isinstance(name := getattr(value, "graph", None), dict) and name.get("name"):
+        return str(name["name"])  # A networkx graph.
     return getattr(value, "__name__", type(value).__name__)
 
 

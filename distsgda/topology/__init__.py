@@ -3,6 +3,7 @@
 `distributed/communicators.py` applies W.
 """
 
-from distsgda.topology.networks import Network, build, count_workers
+from distsgda.topology.networks import Network, build, count_workers, read_graph
+from distsgda.topology.own_graph import OwnGraph, from_python
 
-__all__ = ["Network", "build", "count_workers"]
+__all__ = ["Network", "OwnGraph", "build", "count_workers", "from_python", "read_graph"]

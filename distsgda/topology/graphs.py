@@ -23,6 +23,8 @@ Links = NDArray[np.int64]
 Indices = NDArray[np.int64]
 Values = NDArray[np.float64]
 
+MOST_WORKERS = 2**17
+"""The limit on a fixed graph: finding λ for a ring takes time that grows as m²."""
 MOST_LINK_ENDS = 2**24
 """The limit on workers × degree in a random graph, which networkx holds as Python objects."""
 MOST_ENTRIES = 2**27

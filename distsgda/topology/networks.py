@@ -15,34 +15,48 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distsgda import randomness
-from distsgda.config.schema import TopologyConfig
+from distsgda.config.schema import FROM_PYTHON, TopologyConfig
 from distsgda.errors import InputError
 from distsgda.topology import graphs, spectrum
+from distsgda.topology.own_graph import OwnGraph
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
-MOST_WORKERS_ON_A_GRAPH = 2**17
-"""Finding λ for a ring takes time that grows as m²."""
-
 
 def build(
-    config: TopologyConfig, workers: int, participation: float = 1.0, seed: int = 0
+    config: TopologyConfig,
+    workers: int,
+    participation: float = 1.0,
+    seed: int = 0,
+    graph: OwnGraph | None = None,
 ) -> Network:
-    """The checked network. `participation` is the share of the workers who mix in a round."""
+    """The checked network. `participation` is the share of the workers who mix in a round.
+
+    `graph` is the one from Python, or that of `topology.path` if it has been read already.
+    """
     _refuse_stray_options(config)
-    name, sampler = config.name, ParticipantSampler(workers, participation, seed)
+    graph = graph or read_graph(config)
+    network = _network(config, ParticipantSampler(workers, participation, seed), seed, graph)
+    network.graph = graph
+    return network
+
+
+def _network(
+    config: TopologyConfig, sampler: ParticipantSampler, seed: int, graph: OwnGraph | None
+) -> Network:
+    name, workers = config.name, sampler.workers
     if name == "one_peer" and workers > 2:
         return OnePeerNetwork(name, sampler)
     if name == "matching" and workers > 2:
         return RandomGroupsNetwork(name, sampler, size=2)
     if name not in ("complete", "one_peer", "matching"):
-        if workers > MOST_WORKERS_ON_A_GRAPH:
+        if workers > graphs.MOST_WORKERS:
             raise InputError(
-                f"topology={name} takes at most {MOST_WORKERS_ON_A_GRAPH:,} workers, not "
+                f"topology={name} takes at most {graphs.MOST_WORKERS:,} workers, not "
                 f"{workers:,}: use fewer, or topology=complete, one_peer or matching."
             )
-        matrix = _static_matrix(config, workers, seed)
+        matrix = _static_matrix(config, workers, seed, graph)
         if spectral := spectrum.of_square(lambda v: matrix @ (matrix @ v), workers):
             static = StaticNetwork(name, matrix, spectral)
             return static if sampler.is_full else PartialStaticNetwork(static, sampler)
@@ -51,9 +65,22 @@ def build(
     return RandomGroupsNetwork(name, sampler, size=sampler.count)
 
 
+def read_graph(config: TopologyConfig) -> OwnGraph | None:
+    """The graph of `topology=file`, or None for a named graph."""
+    if config.name == FROM_PYTHON:
+        raise InputError("This run's topology came from Python: pass it to distsgda.train again.")
+    if config.name != "file":
+        return None
+    if config.path is None:
+        raise InputError("topology=file needs a file that holds a graph: set topology.path=FILE.")
+    from distsgda.topology import graph_file
+
+    return graph_file.read(Path(config.path).expanduser(), config.format)
+
+
 def count_workers(config: TopologyConfig) -> int | None:
     """The number of workers in the topology file, or None if the graph fits any number."""
-    return int(_read_file(config).shape[0]) if config.name == "file" else None
+    return len(graph.nodes) if (graph := read_graph(config)) else None
 
 
 class Network(ABC):
@@ -67,6 +94,8 @@ class Network(ABC):
     """W = 11ᵀ/m in every round, so the plain average can stand in for the matrix."""
     period: int | None = None
     """The number of rounds after which the matrices repeat; None if they are random."""
+    graph: OwnGraph | None = None
+    """The file's or the networkx graph that the network was made from, if any."""
 
     def __init__(self, name: str, workers: int, spectral: float, detail: str = "") -> None:
         if not spectral < 1 - spectrum.RESOLUTION:
@@ -93,7 +122,8 @@ class Network(ABC):
         # Four decimals would show a slow graph as 1.
         value = f"{self.spectral:.4g}" if self.spectral < 0.9999 else f"1 − {1 - self.spectral:.1e}"
         rate = f"λ = {value}" if self.is_static else f"λ = {value} a round"
-        return ", ".join(filter(None, (self.name, self._detail, rate)))
+        text = ", ".join(filter(None, (self.name, self._detail, rate)))
+        return f"{text} ({self.graph.description})" if self.graph else text
 
 
 class CompleteNetwork(Network):
@@ -237,7 +267,7 @@ class PartialStaticNetwork(Network):
 
 
 def _refuse_stray_options(config: TopologyConfig) -> None:
-    for option, owner in (("path", "file"), ("degree", "random_regular")):
+    for option, owner in (("path", "file"), ("format", "file"), ("degree", "random_regular")):
         if getattr(config, option) is not None and config.name != owner:
             raise InputError(
                 f"topology={config.name} has no {option}: "
@@ -245,23 +275,16 @@ def _refuse_stray_options(config: TopologyConfig) -> None:
             )
 
 
-def _static_matrix(config: TopologyConfig, workers: int, seed: int) -> csr_array:
+def _static_matrix(
+    config: TopologyConfig, workers: int, seed: int, graph: OwnGraph | None
+) -> csr_array:
     if config.name == "random_regular":
         return graphs.metropolis(graphs.random_regular(workers, config.degree, seed), workers)
-    if config.name != "file":
+    if graph is None:
         return graphs.metropolis(graphs.BY_NAME[config.name](workers), workers)
-    matrix = _read_file(config)
-    if (count := matrix.shape[0]) != workers:
+    if (count := len(graph.nodes)) != workers:
         raise InputError(
-            f"{config.path} describes {count} workers, not {workers}: "
-            f"set workers={count}, or use another file."
+            f"{config.path or 'The networkx graph'} describes {count} workers, not {workers}: "
+            f"set workers={count}, or use another graph."
         )
-    return matrix
-
-
-def _read_file(config: TopologyConfig) -> csr_array:
-    from distsgda.topology import graph_file  # Loads SciPy.
-
-    if config.path is None:
-        raise InputError("topology=file needs a matrix or an edge list: set topology.path=FILE.")
-    return graph_file.read(Path(config.path).expanduser())
+    return graph.matrix

@@ -134,8 +134,10 @@ def logged_metrics(
 def describe(setup: Setup, trainer: Trainer) -> dict[str, Any]:
     """The entries of `summary.json` that say what the run is, and how it is laid out."""
     config, layout, replicas = setup.config, setup.layout, trainer.replicas
+    graph = setup.network.graph
     return {
         "lambda": setup.network.spectral,
+        **({"graph": {"description": graph.description, "nodes": graph.nodes}} if graph else {}),
         "layout": {
             **{key: value for key, value in asdict(layout).items() if key != "rank"},
             "hosts": len(set(trainer.world.hosts)),

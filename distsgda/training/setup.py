@@ -61,6 +61,7 @@ class TrainingArguments:
     optimizers: dict[str, Factory] = field(default_factory=dict)
     """By their keyword. One that the settings can express is in `config` instead."""
     schedule: Schedule | None = None
+    graph: topology.OwnGraph | None = None
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> "TrainingArguments":
@@ -95,6 +96,8 @@ class TrainingArguments:
                     "In place of torch's schedulers, use cosine, linear, step or such a function."
                 )
             code["schedule"], settings["schedule"] = schedule, FROM_PYTHON
+        if not is_setting(graph := settings.get("topology")):
+            code["graph"], settings["topology"] = topology.from_python(graph), FROM_PYTHON
         config, supplied = from_keywords(settings), Supplied(**objects)
         problem = code.get("problem")
         names_data = keywords.get("data") is not None or "data.name" in keywords
@@ -177,15 +180,18 @@ def set_up(arguments: TrainingArguments, world: WorldGroup) -> Setup:
     config, normalize, allows_keys = _with_stored_settings(given, world)
     lr_source = "given" if given.lr is not None else "data" if config.lr is None else "folder"
     device = _device(config)
+    graph = arguments.graph or topology.read_graph(config.topology)
     workers = (
         config.workers
         or data.count_workers(config, arguments.supplied)
-        or topology.count_workers(config.topology)
+        or (len(graph.nodes) if graph else None)
     )
     on_cpu = device.type == "cpu"
     layout = choose_layout(workers, config.shadow, on_cpu, world.hosts, world.rank, world.launched)
     config = replace(config, workers=layout.workers)
-    network = topology.build(config.topology, layout.workers, config.participation, config.seed)
+    network = topology.build(
+        config.topology, layout.workers, config.participation, config.seed, graph
+    )
     # Users' builders initialise their modules from the global generators.
     seed_globals(int(randomness.keys(config.seed, randomness.Stream.START)[0]))
     rule = build_rule(arguments)
@@ -209,7 +215,7 @@ def set_up(arguments: TrainingArguments, world: WorldGroup) -> Setup:
     identity = {key: value for key, value in settings_of(config).items() if key not in INCIDENTAL}
     identity |= {"data": source.fingerprint, "paired": layout.paired}
     identity["schedule.horizon"] = config.horizon
-    if config.topology.path:
+    if graph:
         identity["graph"] = fingerprint(network.matrix(1))
     if arguments.has_user_code:
         start = [functional.start, functional.start_buffers, functional.frozen]
