@@ -55,7 +55,7 @@ def read(rows: Rows, format: str | None) -> OwnGraph:
     ends = [named(row[column]) for row in rows for column in columns]
     notes = [f"{shown(row)} taken for a heading" for row in headings[-1:] if not header]
     if not format:
-        if _states_counts(ends):
+        if not headings and not any(rows[0][2:]) and _states_counts(ends):
             notes.append(f"{shown(rows[0])} taken for the numbers of nodes and links")
             rows, ends = rows[1:], ends[2:]
         if not header:
@@ -101,7 +101,9 @@ def _states_counts(ends: list[str]) -> bool:
     nodes = set(ends[2:])
     if ends[:2] != [str(len(nodes)), str(len(ends) // 2 - 1)]:
         return False
-    if ends[0] != ends[1] and nodes >= set(ends[:2]):
+    if not counts_up(sorted(number(node) or 0 for node in nodes)):
+        return False
+    if ends[0] != ends[1] and int(ends[1]) <= len(nodes) + 1:
         raise InputError(
             f"the first row, {shown(ends[:2])}, could be a link, or the numbers of nodes and "
             "links: set topology.format=edges if it is a link, and otherwise remove it."

@@ -91,7 +91,7 @@ def _from_npy(path: Path, format: str | None) -> tuple[str, OwnGraph]:
 
 
 def _from_text(text: str, format: str | None) -> tuple[str, OwnGraph]:
-    lines = text.split("\n")
+    lines = text.splitlines()
     for place, line in enumerate(lines, start=1):
         if len(line) > LONGEST_LINE:
             raise InputError(f"line {place} has over {LONGEST_LINE:,} characters: {FORMS}.")

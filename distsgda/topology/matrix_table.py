@@ -34,8 +34,6 @@ def read(rows: Rows, format: str | None) -> OwnGraph | None:
         labels = columns[numeric.pop(0)]
     if len(numeric) != size or not size or (not labels and len(numeric) < len(kept)):
         return None
-    if size < 3 and labels and not headings:
-        return None
 
     names = [
         row for row in ([heading[i] for i in numeric] for heading in headings) if _are_names(row)
@@ -43,6 +41,8 @@ def read(rows: Rows, format: str | None) -> OwnGraph | None:
     nodes = [*map(node_name, labels or (names[-1] if names else map(str, range(size))))]
     order = _match_columns(labels, names) if labels else range(size)
     table = _values([columns[numeric[i]] for i in order], nodes)
+    if size < 3 and labels and not headings and (size < 2 or (table != table.T).any()):
+        return None  # Links from names to numbers.
     has_blanks = any("" in columns[i] for i in numeric)
     if has_blanks and not labels and (table != table.T).any():
         raise InputError(
@@ -95,7 +95,7 @@ def _is_heading(row: list[str], body: Rows) -> bool:
 
 def _are_row_numbers(column: Sequence[str], headings: Rows) -> bool:
     repeat_header = any(set(column) <= set(row) for row in headings)
-    is_wide = len(column) >= edge_list.WIDEST or any(not row[0] for row in headings)
+    is_wide = len(column) >= edge_list.WIDEST
     return _are_names(column) and (repeat_header or (is_wide and counts_up(map(number, column))))
 
 

@@ -239,6 +239,9 @@ def test_nodes_that_share_a_label_stay_apart(read):
         ("hub,1,0.5\nhub,2,0.5", [(0, 2), (1, 2)]),
         ("Node 1,Node 2\nNode 2,Node 3", [(0, 1), (1, 2)]),
         ("a b", [(0, 1)]),
+        ("2 1\n2 3", [(0, 1), (1, 2)]),
+        (",a,b\n0,0,1\n1,2,1", [(0, 1), (1, 2)]),
+        ("a,.5,.5\nb,.5,.5", [(0, 1)]),
     ],
 )
 def test_small_tables_are_told_apart(read, text, links):

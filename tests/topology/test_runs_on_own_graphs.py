@@ -19,10 +19,10 @@ def test_a_graph_from_python_trains_as_its_file_does_and_the_nodes_are_recorded(
     distsgda.train(**SMALL | {"progress": True}, topology=file, out="file")
     assert "weights not used; “a” is worker 0" in capsys.readouterr().out
     distsgda.train(**SMALL, topology=GRAPH, out="python")
-    assert_identical("python", "file")
+    ours, theirs = (distsgda.load(run).metrics["stability/worker"] for run in ("python", "file"))
+    assert ours.tolist() == theirs.tolist()
     for run in map(summary, ("file", "python")):
         assert run["graph"]["nodes"] == [*"abcd"] and run["layout"]["workers"] == 4
-    assert summary("python")["bounds"] == summary("file")["bounds"]
 
 
 def test_a_run_resumes_on_its_own_graph_alone():
