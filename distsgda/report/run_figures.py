@@ -111,7 +111,7 @@ def graphs(records: list[Record]) -> Iterator[ReportFigure]:
         which = name, path, degree, workers, share
         if which not in networks and workers <= MOST_NODES and len(networks) < MOST_PANELS:
             with suppress(InputError):  # A topology file that has since been moved.
-                config = TopologyConfig(name, path, degree)
+                config = TopologyConfig(name, path, record.config.get("topology.format"), degree)
                 network = topology.build(config, workers, share, record.config["seed"])
                 if np.isclose(network.spectral, record.summary["lambda"]):  # Or been edited.
                     networks[which] = network
