@@ -20,6 +20,7 @@ _END_COLUMNS = [
     re.compile(rf"(?:(?:{words})(?:node)?|(?:node|vertex)(?:{marks}))(?:id|name)?")
     for words, marks in (("source|src|from", "1|a"), ("target|dst|dest|destination|to", "2|b"))
 ]
+_WEIGHTS = {"w", "weight", "value", "count", "cost", "distance", "length", "capacity"}
 _MISSING = {"na", "n/a", "nan", "null", "none", "?", "-"}
 
 
@@ -44,7 +45,9 @@ def read(rows: Rows, format: str | None) -> OwnGraph:
     if header := find_header(rows):
         start, columns = header[0] + 1, header[1]
     else:
-        start, columns = _count_headings(rows), [0, 1]
+        start = _count_headings(rows)
+        words = [cell.lower() for cell in rows[start - 1]] if start else []
+        columns = [i for i, word in enumerate([*words, "", ""]) if word not in _WEIGHTS][:2]
     headings, rows = rows[:start], rows[start:]
     if not rows:
         raise InputError(f"has a header and no links: {FORMS}.")
@@ -58,7 +61,7 @@ def read(rows: Rows, format: str | None) -> OwnGraph:
         if not headings and not any(rows[0][2:]) and _states_counts(ends):
             notes.append(f"{shown(rows[0])} taken for the numbers of nodes and links")
             rows, ends = rows[1:], ends[2:]
-        if not header:
+        if not header and columns == [0, 1]:
             _require_clear_columns(rows, has_heading=bool(headings))
         _require_clear_names(ends)
     notes += _unused_columns(rows, columns, format)

@@ -23,7 +23,7 @@ Table = NDArray[np.float64]
 MOST_BYTES, LONGEST_LINE = 2**30, 2**20
 _COMMENT = re.compile(r"^\s*(?:%|```|#+(?:\s|$)).*|\s#+(?:\s+\D.*|\s*)$")
 """A # needs its space, or a spreadsheet's #N/A would drop a link unnoticed."""
-_ATTRIBUTES = re.compile(r"\s+\{(?:'.*)?\}\s*$")
+_ATTRIBUTES = re.compile(r"\s\{(?:'.*)?\}\s*$")
 """What networkx writes after each link."""
 
 

@@ -106,6 +106,7 @@ TABLES = {
     ),
     "weights and times": ("% sym\n% 9 7 7\n" + listed("{} {} 0.5 1700000000"), FROM_0),
     "remarks": (listed("{},{},checked"), FROM_0),
+    "weights first": ("Weight,a,b\n" + listed("3,{},{}"), FROM_0),
     "decimal commas": ("a;b;w\n" + listed("{};{};0,5"), FROM_0),
     "aligned": (listed("  {:>3} {:>3}   2.5", lambda i: 8 + i), [str(8 + i) for i in range(7)]),
     "counts first": ("7 9\n" + listed("{} {}", from_1), FROM_1),
