@@ -10,7 +10,13 @@ from support import SECONDS
 import distsgda
 
 GRAPH = nx.Graph([("a", "b"), ("b", "c"), ("c", "d"), ("b", "d")], name="paw")
-SMALL = {"problem": "quadratic", "rounds": 4, "eval_every": 2, "progress": False}
+SMALL = {
+    "problem": "quadratic",
+    "engine": "vectorised",
+    "rounds": 4,
+    "eval_every": 2,
+    "progress": False,
+}
 
 
 def test_a_graph_from_python_trains_as_its_file_does_and_the_nodes_are_recorded(capsys):
@@ -19,10 +25,10 @@ def test_a_graph_from_python_trains_as_its_file_does_and_the_nodes_are_recorded(
     distsgda.train(**SMALL | {"progress": True}, topology=file, out="file")
     assert "weights not used; “a” is worker 0" in capsys.readouterr().out
     distsgda.train(**SMALL, topology=GRAPH, out="python")
-    ours, theirs = (distsgda.load(run).metrics["stability/worker"] for run in ("python", "file"))
-    assert ours.tolist() == theirs.tolist()
+    assert_identical("python", "file")
     for run in map(summary, ("file", "python")):
         assert run["graph"]["nodes"] == [*"abcd"] and run["layout"]["workers"] == 4
+    assert summary("python")["bounds"] == summary("file")["bounds"]
 
 
 def test_a_run_resumes_on_its_own_graph_alone():
