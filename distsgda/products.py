@@ -65,5 +65,28 @@ class QuickLayers(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+class QuickProducts(_torch.DispatchMode):
+    """A dispatch mode in which matrix products use `product` and `affine`, under vmap too."""
+
+    def __torch_dispatch__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function not in _QUICK or kwargs or not all(type(each) is Tensor for each in args):
+            return function(*args, **(kwargs or {}))
+        *others, left, right = args
+        if not (left.layout == right.layout == torch.strided and left.dtype == right.dtype):
+            return function(*args)
+        # The weights of several models are views with gaps, and are cheap to copy.
+        if right.numel() < left.numel() and not right.t().is_contiguous():
+            right = right.contiguous()
+        return _QUICK[function](*others, left, right)
+
+
+_QUICK: dict[Any, Callable[..., Tensor]] = {
+    torch.ops.aten.mm.default: product,
+    torch.ops.aten.addmm.default: affine,
+}
+
+
 def _is_plain(tensor: object) -> bool:
     return type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.requires_grad

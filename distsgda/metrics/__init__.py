@@ -8,7 +8,9 @@ outputs          How far the twins' losses and scores differ on test rows.
 risks            The risks, their generalization gaps and weak stability, by closed forms.
 estimated_risks  The same for any problem, by the searches in `solver`.
 intervals        95% intervals, with the part that shared rows add from `contributions`.
+batch_values     The loss and the metrics of whole batches, for `objectives`.
 row_values       The loss of single rows, for `outputs` and `contributions`.
+call_sizes       How many rows and models share a call in those two, and in `auc`.
 bounds           The proved bounds that cover a run.
 divergence       Whether a run has diverged.
 rounding         Whether a stability gap is mostly rounding error.

@@ -8,17 +8,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from distsgda.data.rows import Batch, Rows, blocks
+from distsgda.data.rows import Batch
 from distsgda.data.shards import Indices, Sample
 from distsgda.distributed.shadow_group import ProcessGroups
 from distsgda.errors import raise_if_out_of_memory
+from distsgda.metrics.call_sizes import CallSizes
 from distsgda.metrics.intervals import GROUPS, Floats
 from distsgda.problems.functional import FunctionalProblem
 
 BINS = 2**14
-SCORES_AT_ONCE = 2**22
-ROWS_AT_ONCE = {True: 2**13, False: 2**9}
-"""For a small model, which is stacked, and for a large one."""
 
 
 class AucMeter:
@@ -35,12 +33,12 @@ class AucMeter:
         self.functional, self.groups, self.private = functional, groups, private
         self.area = binned_area if private else exact_area
         self._score(functional.start_model(), trial)
-        self.stacked = stacked
+        self.stacked, self.sizes = stacked, CallSizes(functional, stacked)
         try:
             self.score_all(functional.start_model()[None], trial)
         except RuntimeError as error:  # The loss runs under vmap, but the scores need not.
             raise_if_out_of_memory(error)
-            self.stacked = False
+            self.stacked, self.sizes = False, CallSizes(functional, stacked=False)
 
     def areas(self, models: Tensor, sample: Sample, seeds: int) -> Floats:
         """The AUC of each row of `models`, which is right on rank 0."""
@@ -51,7 +49,7 @@ class AucMeter:
         self, models: Tensor, sample: Sample, seeds: int, row_groups: Indices
     ) -> Floats:
         """[replicates, groups]: what each group of the table's rows adds to each area."""
-        of_rows = torch.from_numpy(row_groups).to(models.device)
+        of_rows = self._for_exchange(torch.from_numpy(row_groups))
         found = [
             area_contributions(self.groups, scores, labels, of_rows[own], self.private)
             for scores, labels, own in self._by_replicate(models, sample, seeds)
@@ -62,28 +60,37 @@ class AucMeter:
         self, models: Tensor, sample: Sample, seeds: int
     ) -> Iterator[tuple[Tensor, Tensor, Any]]:
         """Each model's scores on its own rows, which are positive, and their index in the table."""
-        replicate = 0
-        for group in models.split(max(1, SCORES_AT_ONCE // (sample.table.count or 1))):
-            scores, positive = self._over_table(group, sample.table)
-            for row in scores:
+        for replicates, taken in self.sizes.stacks(sample, len(models), seeds):
+            chosen = models[replicates.start : replicates.stop]
+            scores, positive = self._over(chosen, self.sizes.blocks(sample.table, taken))
+            for replicate, row in zip(replicates, scores, strict=True):
                 rows = sample.rows[replicate // seeds % len(sample.rows)]
-                own = slice(None) if len(rows) == sample.table.count else rows
-                yield row[own], positive[own], own
-                replicate += 1
+                if taken is not None:
+                    yield row, positive, rows
+                elif len(rows) == sample.table.count:
+                    yield row, positive, slice(None)
+                else:
+                    own = self._for_exchange(torch.tensor(rows))
+                    yield row.index_select(0, own), positive.index_select(0, own), own
 
-    def _over_table(self, models: Tensor, table: Rows) -> tuple[Tensor, Tensor]:
+    def _over(self, models: Tensor, batches: Iterator[Batch]) -> tuple[Tensor, Tensor]:
         """Each model's score for every row, and which rows are positive."""
         found, labels = [models.new_empty(len(models), 0)], [models.new_empty(0)]
-        for batch in blocks(table, ROWS_AT_ONCE[self.stacked]):
+        for batch in batches:
             scores, positive = self.score_all(models, batch)
             found.append(scores.detach().flatten(1))
             labels.append(positive[0].flatten().to(models.dtype))
-        return torch.cat(found, 1), torch.cat(labels) > 0
+        return self._for_exchange(torch.cat(found, 1)), self._for_exchange(torch.cat(labels) > 0)
+
+    def _for_exchange(self, tensor: Tensor) -> Tensor:
+        """Scores are ranked on the CPU, so they leave a GPU all at once, unless NCCL sends them."""
+        return tensor.to(self.functional.device if self.groups.side.is_nccl else "cpu")
 
     def score_all(self, models: Tensor, batch: Batch) -> Any:
         """Each model's scores and labels for a batch, as [models, rows]."""
         if self.stacked:
-            return torch.vmap(self._score, (0, None))(models, batch)
+            with self.sizes.products():
+                return torch.vmap(self._score, (0, None))(models, batch)
         each = (self._score(model, batch) for model in models)
         return [torch.stack(parts) for parts in zip(*each, strict=True)]
 

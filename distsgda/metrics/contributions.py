@@ -4,7 +4,7 @@ Rows fall into groups by a key that no layout changes, and only sums over groups
 Every process of the S side makes the same calls, and the results are complete on rank 0.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -12,7 +12,6 @@ from torch import Tensor
 
 from distsgda import randomness
 from distsgda.data.shards import Indices, Shards
-from distsgda.metrics.auc import SCORES_AT_ONCE
 from distsgda.metrics.intervals import GROUPS, Contributions, Floats
 from distsgda.metrics.objectives import ROWS_AT_ONCE, Figures, ObjectiveMeter
 from distsgda.metrics.risks import RISK_OF, Measurements
@@ -37,7 +36,7 @@ class ContributionMeter:
         self.risk_prefixes = [p for p in ("", "estimate/") if f"{p}gap/strong_pd" in names]
         self.meter, self.functional, self.groups = meter, meter.functional, meter.groups
         self.replicates, self.stacked = meter.config.replicates, stacked
-        self.rows = RowValues(meter, stacked)
+        self.rows = RowValues(meter.on_batches)
         self.shares_file = not fresh or self.replicates.datasets == 1
         self.held_out = sorted({"validation" if "/validation" in n else "test" for n in names})
         places = {part: self._places(meter.samples[part].table.count) for part in self.held_out}
@@ -152,31 +151,33 @@ class ContributionMeter:
         sample, row_groups = self.meter.samples[part], self.row_groups[part]
         by_rows = self.stacked and self._splits_into_rows(models[0], part, names)
         sums = np.zeros((len(models), len(names) + 1, GROUPS))
-        at_once = min(self.rows.models_at_once, max(1, SCORES_AT_ONCE // (sample.table.count or 1)))
-        for first in range(0, len(models), at_once):
-            replicates = range(first, min(first + at_once, len(models)))
-            table = self._row_values(models, replicates, part, names) if by_rows else None
-            for replicate in replicates:
-                dataset = replicate // self.replicates.seeds % len(sample.rows)
-                rows, weights = sample.rows[dataset], sample.weights[dataset]
-                own = row_groups[rows]
-                sums[replicate, -1] = np.bincount(own, weights, GROUPS)
-                if table is None:
-                    sums[replicate, :-1] = self._by_batches(models, replicate, part, names)
-                    continue
-                for index, values in enumerate(table[replicate - first]):
-                    sums[replicate, index] = np.bincount(own, weights * values[rows], GROUPS)
+        own_groups = [row_groups[rows] for rows in sample.rows]
+        datasets = np.arange(len(models)) // self.replicates.seeds % len(sample.rows)
+        masses = [np.bincount(*own, GROUPS) for own in zip(own_groups, sample.weights, strict=True)]
+        sums[:, -1] = np.array(masses)[datasets]
+        if by_rows:
+            for replicate, by_name in enumerate(self._row_values(models, part, names)):
+                own, weights = own_groups[datasets[replicate]], sample.weights[datasets[replicate]]
+                sums[replicate, :-1] = [np.bincount(own, weights * v, GROUPS) for v in by_name]
+        else:
+            for replicate in range(len(models)):
+                sums[replicate, :-1] = self._by_batches(models, replicate, part, names)
         sums = self._total(sums)
         with np.errstate(invalid="ignore"):
             centred = sums[:, :-1] - sums[:, :-1].sum(-1, keepdims=True) * sums[:, -1:]
         return dict(zip(names, centred.swapaxes(0, 1), strict=True))
 
-    def _row_values(self, models: Tensor, replicates: range, part: str, names: list[str]) -> Floats:
-        """[replicates, names, rows of the table], with each row as a batch of its own."""
-        chosen = models[replicates.start : replicates.stop]
-        batches = self.rows.blocks(self.meter.samples[part].table, self.keys[part], replicates)
-        found = [self.rows.each(chosen, batch, noise, names) for batch, noise in batches]
-        return torch.cat([chosen.new_empty(len(chosen), len(names), 0), *found], -1).cpu().numpy()
+    def _row_values(self, models: Tensor, part: str, names: list[str]) -> Iterator[Floats]:
+        """Each replicate's [names, own rows], with each row as a batch of its own."""
+        sample, seeds = self.meter.samples[part], self.replicates.seeds
+        for replicates, rows in self.rows.sizes.stacks(sample, len(models), seeds):
+            chosen = models[replicates.start : replicates.stop]
+            batches = self.rows.blocks(sample.table, self.keys[part], replicates, rows)
+            found = [self.rows.each(chosen, batch, noise, names) for batch, noise in batches]
+            table = torch.cat([chosen.new_empty(len(chosen), len(names), 0), *found], -1)
+            for replicate, values in zip(replicates, table.cpu().numpy(), strict=True):
+                own = sample.rows[replicate // seeds % len(sample.rows)]
+                yield values.take(own, -1) if rows is None else values
 
     def _splits_into_rows(self, model: Tensor, part: str, names: list[str]) -> bool:
         """Whether vmap can give each row's values, and their means are those of a batch."""
@@ -195,16 +196,25 @@ class ContributionMeter:
     def _by_batches(self, models: Tensor, replicate: int, part: str, names: list[str]) -> Floats:
         """[names, GROUPS] weighted sums, from batches within one worker and one group."""
         meter, row_groups = self.meter, self.row_groups[part]
-        sample, sums = meter.samples[part], np.zeros((len(names), GROUPS))
+        sample, batches, of_batches = meter.samples[part], [], []
+        keys = randomness.fold(self.keys[part], replicate)
+        at_once = sample.table.at_once(ROWS_AT_ONCE)
         for rows, weights in sample.by_worker(replicate // self.replicates.seeds):
-            for group in np.unique(row_groups[rows]):
-                members = np.flatnonzero(row_groups[rows] == group)
-                for piece in np.array_split(members, -(-len(members) // ROWS_AT_ONCE)):
+            own_groups = row_groups[rows]
+            for group in np.unique(own_groups):
+                members = np.flatnonzero(own_groups == group)
+                for piece in np.array_split(members, -(-len(members) // at_once)):
                     # A loss may squeeze away a batch of one, and a repeated row has the same mean.
                     own = rows[piece].repeat(2 if len(piece) == 1 else 1)
-                    key = randomness.fold(self.keys[part][own[:1]], replicate)[0]
-                    means = meter.batch_means(models[replicate], sample, [(key, own)], names)
-                    sums[:, group] += weights[piece].sum() * np.array([*means.values()])
+                    batches.append((replicate, (keys[own[0]], own)))
+                    of_batches.append((group, weights[piece].sum()))
+        # These batches are so small that even a large model gains from vmap.
+        found = meter.on_batches.means_of_each(
+            models, sample.table, batches, names, tries_vmap=True
+        )
+        sums = np.zeros((len(names), GROUPS))
+        for (group, weight), means in zip(of_batches, found, strict=True):
+            sums[:, group] += weight * means
         return sums
 
     def _total(self, values: Floats) -> Floats:

@@ -77,7 +77,7 @@ class Evaluator:
             self.across += [AVERAGE + name for name in self.across]
         self.outputs = None
         if groups.layout.paired and shards.test:
-            self.outputs = OutputStability(self.objectives, stacked)
+            self.outputs = OutputStability(self.objectives)
             self.names += self.outputs.names
 
     def evaluate(

@@ -4,10 +4,8 @@ Every process of the S side evaluates its own rows, in step with the others, and
 are complete on rank 0.
 """
 
-import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -17,22 +15,19 @@ from torch import Tensor
 from distsgda import randomness
 from distsgda._torch import pytree
 from distsgda.config import Config
-from distsgda.data.rows import Batch
-from distsgda.data.shards import Indices, Sample, Shards
+from distsgda.data.shards import Indices, Shards
 from distsgda.distributed.shadow_group import ProcessGroups
 from distsgda.errors import InputError
 from distsgda.metrics.auc import AucMeter
+from distsgda.metrics.batch_values import BatchValues, Piece, check_name
 from distsgda.metrics.intervals import GROUPS, Floats
 from distsgda.metrics.risks import Measurements, has_closed_forms
 from distsgda.problems.functional import FunctionalProblem
-from distsgda.products import QuickLayers
 from distsgda.randomness import Stream
 from distsgda.seeding import seed_globals
 
 Figures = dict[str, Floats]
 """Metrics by name, with one value for each replicate."""
-Piece = tuple[np.uint64, Indices]
-"""Some rows of a sample's table, after the key of their noise."""
 
 PARTS = ("train", "test", "validation")
 """Named as in `Shards`. A part's place here keys its noise."""
@@ -55,15 +50,16 @@ class ObjectiveMeter:
     ) -> None:
         """`stacked`: the problem is known to run under vmap."""
         self.config, self.functional, self.groups = config, functional, groups
-        self._products = nullcontext if stacked else QuickLayers
+        self.on_batches = BatchValues(functional, stacked)
         self.samples = {part: sample for part in PARTS if (sample := getattr(shards, part))}
         self.whole_set, some = WholeSetMetrics(self, private), shards.rows[0, 0, :2]
         # A first call names the problem's metrics, and shows a fault in them before training.
         with functional.evaluating():
-            batch, start = shards.table.take(torch.from_numpy(some)), functional.start_model()
-            self.means = [*self.batch_means(start, shards.train, [(np.uint64(0), some)])]
+            batch, noise = self.on_batches.joined(shards.table, [(np.uint64(0), some)])
+            seed_globals(0)
+            self.means = [*self.on_batches.values(functional.start_model(), batch, noise, None)]
             self.ranking = functional.problem.scores and AucMeter(
-                functional, groups, private, stacked, batch
+                functional, groups, private, stacked, shards.table.take(torch.from_numpy(some))
             )
         self.needs_rows = len(self.means) > 1 or not has_closed_forms(config, functional)
         """Closed forms give the objective, so only a problem's own metrics need a pass then."""
@@ -98,7 +94,7 @@ class ObjectiveMeter:
         with self.functional.evaluating():
             pictures = dict(self.functional.call(draw, *self.functional.unpack(model)))
         for name, images in pictures.items():
-            _check_name("picture", name)
+            check_name("picture", name)
             if images.ndim != 4 or images.shape[1] not in (1, 3):
                 raise InputError(
                     f"The picture {name} has the shape {list(images.shape)}: "
@@ -114,78 +110,43 @@ class ObjectiveMeter:
             return
         replicate = dataset * self.config.replicates.seeds
         for piece, weight in self.batches(part, replicate):
-            batch, noise = self.joined(sample, [piece])
+            batch, noise = self.on_batches.joined(sample.table, [piece])
             yield (batch, *noise), weight
 
     def _means(self, models: Tensor, part: str) -> tuple[Figures, list[str]]:
         """The objective and the metrics, and which of the metrics turned out not to be means."""
-        sums, by_batch = np.zeros((len(self.means), len(models))), []
-        for replicate, model in enumerate(models):
-            found = []
-            for piece, weight in self.batches(part, replicate):
-                means = self.batch_means(model, self.samples[part], [piece], self.means)
-                found.append([*means.values()])
-                with np.errstate(all="ignore"):
-                    sums[:, replicate] += weight * np.array(found[-1])
-            by_batch.append(np.array(found))
+        weighted = [self.batches(part, replicate) for replicate in range(len(models))]
+        batches = [(index, piece) for index, own in enumerate(weighted) for piece, _ in own]
+        table, stacked = self.samples[part].table, self.on_batches.stacked
+        found = self.on_batches.means_of_each(models, table, batches, self.means, stacked)
+        by_batch = np.split(found, np.cumsum([len(own) for own in weighted[:-1]], dtype=int))
+        sums = np.zeros((len(self.means), len(models)))
+        with np.errstate(all="ignore"):
+            for replicate, (own, values) in enumerate(zip(weighted, by_batch, strict=True)):
+                for (_, weight), means in zip(own, values, strict=True):
+                    sums[:, replicate] += weight * means
         totals = self.groups.total(torch.from_numpy(sums)).numpy()
         figures = dict(zip(self.means, totals, strict=True))
         if not_means := self.whole_set.not_means(models, part, by_batch):
             figures |= self.whole_set.values(models, part, not_means)
         return figures, not_means
 
-    def batches(self, part: str, replicate: int) -> Iterator[tuple[Piece, float]]:
+    def batches(self, part: str, replicate: int) -> list[tuple[Piece, float]]:
         """This process's batches, with their weights.
 
         A batch never spans two workers, so neither it nor its noise depends on the layout.
         """
         dataset = replicate // self.config.replicates.seeds
         shards = zip(self.groups.layout.held, self.samples[part].by_worker(dataset), strict=True)
+        at_once, found = self.samples[part].table.at_once(ROWS_AT_ONCE), []
         for worker, (rows, weights) in shards:
-            at_once = self.samples[part].table.at_once(ROWS_AT_ONCE)
             pieces = np.array_split(np.arange(len(rows)), -(-len(rows) // at_once) or 1)
-            coordinates = PARTS.index(part), replicate, worker, np.arange(len(pieces))
-            keys = randomness.keys(self.config.seed, Stream.EVALUATION, *coordinates)
-            for key, piece in zip(keys, pieces, strict=True):
-                if len(piece):
-                    yield (key, rows[piece]), float(weights[piece].sum())
-
-    def joined(self, sample: Sample, pieces: Sequence[Piece]) -> tuple[Batch, list[Tensor]]:
-        """The pieces as one batch, and a list that holds its noise if the problem has any."""
-        batch = sample.table.take(torch.from_numpy(np.concatenate([rows for _, rows in pieces])))
-        keys = (randomness.fold(np.array([key]), np.arange(len(rows))) for key, rows in pieces)
-        noises = zip(*map(self.functional.noise, keys), strict=True)
-        return batch, [torch.cat(noise) for noise in noises]
-
-    def batch_means(
-        self,
-        model: Tensor,
-        sample: Sample,
-        pieces: Sequence[Piece],
-        names: Sequence[str] | None = None,
-        attempt: int = 0,
-    ) -> dict[str, float]:
-        """`values` on the pieces as one batch. Each `attempt` seeds the generators differently."""
-        arguments = self.joined(sample, pieces)
-        seed_globals(int(pieces[0][0]) ^ attempt)
-        with self._products():
-            values = self.values(model, *arguments, names)
-        return {name: value.double().mean().item() for name, value in values.items()}
-
-    def values(
-        self, model: Tensor, batch: Batch, noise: list[Tensor], names: Sequence[str] | None
-    ) -> dict[str, Tensor]:
-        """The objective and the problem's metrics on a batch: all of them, or those named."""
-        functional, problem = self.functional, self.functional.problem
-        arguments: tuple[Any, ...] = (*functional.unpack(model), batch, *noise)
-        found = {}
-        if problem.metrics and names != ["objective"]:
-            found = dict(functional.call(problem.metrics, *arguments))
-        for name in found:
-            _check_name("metric", name)
-        if names is None or "objective" in names:
-            found = {"objective": functional.call(problem.loss, *arguments), **found}
-        return {name: torch.as_tensor(found[name]).detach() for name in names or found}
+            for place, piece in enumerate(pieces if len(rows) else ()):
+                found.append((worker, place, rows[piece], float(weights[piece].sum())))
+        workers, places = ([each[column] for each in found] for column in (0, 1))
+        coordinates = PARTS.index(part), replicate, workers, places
+        keys = randomness.keys(self.config.seed, Stream.EVALUATION, *coordinates)
+        return [((key, rows), weight) for key, (*_, rows, weight) in zip(keys, found, strict=True)]
 
 
 class WholeSetMetrics:
@@ -270,8 +231,7 @@ class WholeSetMetrics:
             pieces = [(key, cut) for cut in np.split(rows, [len(rows) // 3])]
 
         def means(pieces: list[Piece], attempt: int = 0) -> Floats:
-            found = meter.batch_means(model, sample, pieces, names, attempt)
-            return np.array([*found.values()])
+            return meter.on_batches.means(model, sample.table, pieces, names, attempt).cpu().numpy()
 
         together, apart = means(pieces), np.array([means([piece]) for piece in pieces])
         with np.errstate(invalid="ignore"):
@@ -286,7 +246,7 @@ class WholeSetMetrics:
         meter = self.meter
         pieces = [piece for piece, _ in meter.batches(part, replicate)]
         pieces = pieces or [(np.uint64(0), np.empty(0, np.int64))]
-        arguments = meter.joined(meter.samples[part], pieces)
+        arguments = meter.on_batches.joined(meter.samples[part].table, pieces)
         own = np.concatenate([rows for _, rows in pieces])
         return pytree.tree_map(self._joined, arguments), own
 
@@ -301,13 +261,5 @@ class WholeSetMetrics:
         seed = self.meter.config.seed
         seed_globals(int(randomness.keys(seed, Stream.EVALUATION, replicate)[0]))
         batch, noise = arguments
-        values = self.meter.values(model, batch, noise, names)
+        values = self.meter.on_batches.values(model, batch, noise, names)
         return [value.double().mean().item() for value in values.values()]
-
-
-def _check_name(kind: str, name: str) -> None:
-    if not re.fullmatch(r"\w[\w.-]*", name) or name in ("objective", "auc"):
-        raise InputError(
-            f"A {kind} cannot be named {name!r}: use letters, digits and _. "
-            "The names objective and auc are taken."
-        )

@@ -14,8 +14,9 @@ from torch import Tensor
 
 from distsgda import randomness
 from distsgda._torch import pytree
-from distsgda.data.rows import Batch, blocks
+from distsgda.data.rows import Batch
 from distsgda.errors import raise_if_out_of_memory
+from distsgda.metrics.call_sizes import split
 from distsgda.metrics.intervals import Floats
 from distsgda.metrics.objectives import Figures, ObjectiveMeter
 from distsgda.metrics.row_values import RowValues
@@ -35,9 +36,9 @@ Losses = Callable[[Tensor, Batch, list[Tensor]], Tensor]
 class OutputStability:
     """Takes `stability/loss` and `stability/prediction`. Twins get the same calls and noise."""
 
-    def __init__(self, meter: ObjectiveMeter, stacked: bool) -> None:
+    def __init__(self, meter: ObjectiveMeter) -> None:
         self.meter, self.groups, self.seed = meter, meter.groups, meter.config.seed
-        self.rows, self.test = RowValues(meter, stacked, draws="same"), meter.samples["test"]
+        self.rows, self.test = RowValues(meter.on_batches, draws="same"), meter.samples["test"]
         self.names = [LOSS, PREDICTION] if meter.ranking else [LOSS]
         self.shards = [rows for rows, _ in self.test.by_worker(0)]
         self.keys = np.zeros(self.test.table.count, np.uint64)
@@ -91,7 +92,7 @@ class OutputStability:
 
     def _by_rows(self, losses: Losses, takes_all: bool, models: Tensor, twins: Tensor) -> Floats:
         largest = models.new_zeros(len(models))
-        for replicates in self._stacks(len(models)):
+        for replicates in split(range(len(models)), self.rows.sizes.models):
             span = slice(replicates.start, replicates.stop)
             for batch, noise in self._batches(replicates, takes_all):
                 found = []
@@ -118,17 +119,22 @@ class OutputStability:
             for index, model in enumerate(models):
                 seed_globals(self.seed)
                 drawn = [part[index, twice] for part in noise]
-                found[index, 0, row] = self.meter.values(model, own, drawn, OBJECTIVE)["objective"]
+                found[index, 0, row] = self.rows.values(model, own, drawn, OBJECTIVE)["objective"]
         return found
 
     def _by_batches(self, models: Tensor, twins: Tensor) -> Floats:
         """On the batches that `objective/test` is the mean of."""
-        meter, largest = self.meter, np.zeros(len(models))
-        for replicate, pair in enumerate(zip(models, twins, strict=True)):
-            for piece, _ in meter.batches("test", replicate):
-                ours, theirs = (meter.batch_means(z, self.test, [piece], OBJECTIVE) for z in pair)
-                difference = abs(ours["objective"] - theirs["objective"])
-                largest[replicate] = np.maximum(largest[replicate], difference)
+        on_batches, largest = self.meter.on_batches, np.zeros(len(models))
+        indices = range(len(models))
+        batches = [(i, piece) for i in indices for piece, _ in self.meter.batches("test", i)]
+        # The loop, which gives the twins the same calls whatever happens in them.
+        ours, theirs = (
+            on_batches.means_of_each(side, self.test.table, batches, OBJECTIVE, tries_vmap=False)
+            for side in (models, twins)
+        )
+        with np.errstate(invalid="ignore"):
+            for (index, _), difference in zip(batches, abs(ours - theirs)[:, 0], strict=True):
+                largest[index] = np.maximum(largest[index], difference)
         return largest
 
     def _mean_score_difference(self, models: Tensor, twins: Tensor) -> Floats:
@@ -146,8 +152,8 @@ class OutputStability:
             sums[1, span] += differences.shape[1]
 
         if ranking.stacked:
-            for replicates in self._stacks(len(models)):
-                for batch in blocks(table, self.rows.rows_at_once):
+            for replicates in split(range(len(models)), self.rows.sizes.models):
+                for batch in self.rows.sizes.blocks(table):
                     add(slice(replicates.start, replicates.stop), batch, self.seed)
         else:  # These scores may draw noise, so their batches must not depend on the layout.
             for replicate in range(len(models)):
@@ -155,11 +161,6 @@ class OutputStability:
                     add(slice(replicate, replicate + 1), table.take(torch.tensor(rows)), int(key))
         total, count = self.groups.total(sums)
         return (total / count).cpu().numpy()
-
-    def _stacks(self, count: int) -> list[range]:
-        """The replicates whose models share a call."""
-        size = self.rows.models_at_once
-        return [range(first, min(first + size, count)) for first in range(0, count, size)]
 
     def _largest(self, own: Floats) -> Floats:
         """The maximum over this side's processes, on all of them."""

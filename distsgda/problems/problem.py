@@ -85,7 +85,7 @@ class Noise:
             entries = randomness.fold(keys[..., None], np.arange(count))
             values = torch.from_numpy(randomness.uniform(entries))
         else:
-            parents = torch.as_tensor(keys.view(np.int64), device=device)[..., None]
+            parents = torch.from_numpy(keys.view(np.int64)).to(device, non_blocking=True)[..., None]
             bits = randomness.fold_on_device(parents, torch.arange(count, device=device))
             values = ((bits >> 12) & (2**52 - 1)).double().add_(0.5).mul_(2.0**-52)
         return self.from_uniform(values).to(dtype).reshape(*keys.shape, *self.shape)
