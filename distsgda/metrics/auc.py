@@ -12,9 +12,8 @@ from distsgda.data.rows import Batch
 from distsgda.data.shards import Indices, Sample
 from distsgda.distributed.shadow_group import ProcessGroups
 from distsgda.errors import raise_if_out_of_memory
-from distsgda.metrics.call_sizes import CallSizes
+from distsgda.metrics.batch_values import BatchValues
 from distsgda.metrics.intervals import GROUPS, Floats
-from distsgda.problems.functional import FunctionalProblem
 
 BINS = 2**14
 
@@ -23,22 +22,19 @@ class AucMeter:
     """Takes the AUC of a problem's scores."""
 
     def __init__(
-        self,
-        functional: FunctionalProblem,
-        groups: ProcessGroups,
-        private: bool,
-        stacked: bool,
-        trial: Batch,
+        self, on_batches: BatchValues, groups: ProcessGroups, private: bool, trial: Batch
     ) -> None:
-        self.functional, self.groups, self.private = functional, groups, private
+        functional = on_batches.functional
+        self.functional, self.groups = functional, groups
         self.area = binned_area if private else exact_area
+        self.area_contributions = binned_contributions if private else exact_contributions
         self._score(functional.start_model(), trial)
-        self.stacked, self.sizes = stacked, CallSizes(functional, stacked)
+        self.stacked, self.sizes = on_batches.stacked, on_batches.sizes
         try:
             self.score_all(functional.start_model()[None], trial)
         except RuntimeError as error:  # The loss runs under vmap, but the scores need not.
             raise_if_out_of_memory(error)
-            self.stacked, self.sizes = False, CallSizes(functional, stacked=False)
+            self.stacked, self.sizes = False, self.sizes.unstacked()
 
     def areas(self, models: Tensor, sample: Sample, seeds: int) -> Floats:
         """The AUC of each row of `models`, which is right on rank 0."""
@@ -51,7 +47,7 @@ class AucMeter:
         """[replicates, groups]: what each group of the table's rows adds to each area."""
         of_rows = self._for_exchange(torch.from_numpy(row_groups))
         found = [
-            area_contributions(self.groups, scores, labels, of_rows[own], self.private)
+            self.area_contributions(self.groups, scores, labels, of_rows[own])
             for scores, labels, own in self._by_replicate(models, sample, seeds)
         ]
         return np.array(found)
@@ -129,31 +125,47 @@ def binned_area(groups: ProcessGroups, scores: Tensor, positive: Tensor) -> floa
     return float(beaten / (positives.sum() * negatives.sum()))
 
 
-def area_contributions(
-    groups: ProcessGroups, scores: Tensor, positive: Tensor, row_groups: Tensor, private: bool
+def exact_contributions(
+    groups: ProcessGroups, scores: Tensor, positive: Tensor, row_groups: Tensor
 ) -> Floats:
     """What each group of rows adds to the area, from DeLong's placement values. On rank 0."""
+    values, cells = (
+        groups.side.join_on_first(groups.measuring, each).cpu().numpy()
+        for each in (scores, 2 * row_groups + positive)
+    )
+    order = values.argsort()
+    values, cells = values.take(order), cells.take(order)
+    is_positive = (cells & 1).astype(bool)
+    positives, negatives = values[is_positive], values[~is_positive]
+    if not len(positives) or not len(negatives):
+        return np.full(GROUPS, np.nan)
+    # Each row's pairs in which the positive wins, counted twice so that a tie can count once.
+    ends = np.stack([negatives.searchsorted(positives, side) for side in ("left", "right")])
+    passed = np.bincount(ends.ravel(), minlength=len(negatives) + 1).cumsum()[:-1]
+    of_positives, of_negatives = ends.sum(0), ends.size - passed
+    sums = [
+        np.bincount(cells[mask] >> 1, wins - wins.mean(), GROUPS)
+        for mask, wins in ((is_positive, of_positives), (~is_positive, of_negatives))
+    ]
+    return (sums[0] + sums[1]) / (2 * len(positives) * len(negatives))
+
+
+def binned_contributions(
+    groups: ProcessGroups, scores: Tensor, positive: Tensor, row_groups: Tensor
+) -> Floats:
+    """The same from histograms, for rows that may not leave their process."""
 
     def total(sums: NDArray[np.generic]) -> Floats:
-        own = torch.from_numpy(sums).double()
-        return (groups.total(own) if private else own).numpy()
+        return groups.total(torch.from_numpy(sums).double()).numpy()
 
-    cells = 2 * row_groups + positive
-    if private:
-        ranks, count = _bins(groups, scores).cpu().numpy(), BINS
-    else:
-        scores, cells = (groups.side.join_on_first(groups.measuring, t) for t in (scores, cells))
-        levels, ranks = np.unique(scores.cpu().numpy(), return_inverse=True)
-        count = len(levels)
-    own = cells.cpu().numpy()
-    places = ranks + count * (own & 1)
-    counts = total(np.bincount(places, minlength=2 * count)).reshape(2, count)
+    places = (_bins(groups, scores) + BINS * positive).cpu().numpy()
+    counts = total(np.bincount(places, minlength=2 * BINS)).reshape(2, BINS)
     with np.errstate(invalid="ignore", divide="ignore"):
         sizes = counts.sum(1, keepdims=True)
         below = (counts.cumsum(1) - counts / 2) / sizes
         area = counts[1] @ below[0] / sizes[1]
         shares = (np.stack([1 - below[1], below[0]]) - area) / sizes
-    return total(np.bincount(own >> 1, shares.ravel()[places], GROUPS))
+    return total(np.bincount(row_groups.cpu().numpy(), shares.ravel()[places], GROUPS))
 
 
 def _bins(groups: ProcessGroups, scores: Tensor) -> Tensor:

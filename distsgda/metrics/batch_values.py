@@ -5,6 +5,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,9 @@ from torch import Tensor
 from distsgda import randomness
 from distsgda._torch import pytree
 from distsgda.data.rows import Batch, Indices, Rows
+from distsgda.data.shards import Shards
 from distsgda.errors import InputError, raise_if_out_of_memory
-from distsgda.metrics.call_sizes import CallSizes, split
+from distsgda.metrics.call_sizes import STACKED_MODELS, TRIAL_ROWS, CallSizes, split
 from distsgda.metrics.intervals import Floats
 from distsgda.problems.functional import FunctionalProblem
 from distsgda.products import QuickLayers
@@ -28,17 +30,24 @@ ModelBatch = tuple[int, Piece]
 
 COPIED_WEIGHTS = 2**23
 """Batches of different models share a call if a copy of a model for each takes at most so many."""
-GPU_FACTOR = 8
-"""A GPU takes this many times more rows in a call."""
+COPIED_ROWS = {"cpu": 2**13, "cuda": 2**15}
+"""The most rows that are copied out of a table for one call."""
 
 
 class BatchValues:
     """Calls the problem's loss and metrics on batches."""
 
-    def __init__(self, functional: FunctionalProblem, stacked: bool) -> None:
-        """`stacked`: many models fit in one call, as they do in training."""
+    def __init__(
+        self, functional: FunctionalProblem, shards: Shards, count: int, stacked: bool
+    ) -> None:
+        """For `count` models. `stacked`: many of them fit in one call, as they do in training."""
         self.functional, self.stacked = functional, stacked
-        self.sizes = CallSizes(functional, stacked)
+        trial = None
+        if stacked:
+            some = np.resize(shards.rows[0, 0, :2], TRIAL_ROWS)
+            arguments = self.joined(shards.table, [(np.uint64(0), some)])
+            trial = partial(self._call_all, functional.start_model(), *arguments)
+        self.sizes = CallSizes.of(functional, shards.table, count, trial)
         self._need_a_loop: set[tuple[str, ...]] = set()
         """The lists of names for which vmap has failed."""
 
@@ -101,6 +110,14 @@ class BatchValues:
         each = [self.means(models[index], table, [piece], names) for index, piece in batches]
         return torch.stack(each).cpu().numpy()
 
+    def _call_all(self, model: Tensor, batch: Batch, noise: list[Tensor]) -> None:
+        functional, scores = self.functional, self.functional.problem.scores
+        seed_globals(0)
+        with functional.evaluating():
+            self.values(model, batch, noise, None)
+            if scores:
+                functional.call(lambda x, _: scores(x, batch), *functional.unpack(model))
+
     def _by_vmap(
         self, models: Tensor, table: Rows, batches: Sequence[ModelBatch], names: list[str]
     ) -> Floats | None:
@@ -122,10 +139,8 @@ class BatchValues:
     def _calls(self, batches: Sequence[ModelBatch]) -> list[list[int]]:
         """The places of the batches that share each call, which all have one length."""
         sizes, most_models = self.sizes, COPIED_WEIGHTS // self.functional.trained.width
-        mixes_models = sizes.models > 1 and most_models >= sizes.models
-        rows = sizes.rows * (
-            GPU_FACTOR if sizes.models > 1 and self.functional.start.is_cuda else 1
-        )
+        mixes_models = sizes.models > 1 and most_models >= STACKED_MODELS
+        rows = min(sizes.rows * sizes.models, COPIED_ROWS[self.functional.device.type])
         alike = defaultdict(list)
         for place, (index, (_, own)) in enumerate(batches):
             alike[len(own), None if mixes_models else index].append(place)

@@ -1,38 +1,62 @@
 """How many rows and models share one call of a problem's function under vmap."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
+from distsgda._torch import DispatchMode, pytree
 from distsgda.data.rows import Batch, Indices, Rows, blocks
 from distsgda.data.shards import Sample
 from distsgda.problems.functional import FunctionalProblem
 from distsgda.products import QuickProducts
 
-ROWS_AT_ONCE = {1: 2**13, 2: 2**11, 3: 2**9}
-"""By the most axes that a model's tensor has: a linear model, dense layers, or convolutions."""
-STACKED_MODELS = 32
+FEWEST_ROWS, MOST_ROWS, SPARSE_ROWS = 2**9, 2**16, 2**13
+STACKED_MODELS, TRIAL_ROWS = 32, 64
+ACTIVATIONS = {"cpu": 2**22, "cuda": 2**25}
+"""The entries of the largest tensor that a call should make."""
 VALUES_AT_ONCE = 2**22
 """Of all the models and rows whose results are held together."""
 
 
+@dataclass(frozen=True)
 class CallSizes:
-    """The sizes of calls. They affect rounding, so they follow from shapes alone."""
+    """The sizes of calls. They affect rounding, so they follow from shapes and never a clock."""
 
-    def __init__(self, functional: FunctionalProblem, stacked: bool) -> None:
-        """`stacked`: many models fit in one call, as they do in training."""
+    has_quick_products: bool
+    rows: int = FEWEST_ROWS
+    models: int = 1
+    is_linear: bool = False
+
+    @classmethod
+    def of(
+        cls, functional: FunctionalProblem, table: Rows, count: int, trial: Callable[[], Any] | None
+    ) -> "CallSizes":
+        """For `count` models. `trial` runs the problem on `TRIAL_ROWS` rows, if they can stack."""
+        sizes = cls(functional.start.is_cpu and functional.dtype == torch.float32)
+        if trial is None:
+            return sizes
         frozen = (tensor.shape for tensor in functional.frozen.values())
-        shapes = [*functional.trained.shapes.values(), *frozen]
-        axes = min(max(1, *map(len, shapes)), 3) if stacked else 3
-        self.rows, self.models = ROWS_AT_ONCE[axes], STACKED_MODELS if axes < 3 else 1
-        self.is_linear = axes == 1
-        self._has_quick_products = functional.start.is_cpu and functional.dtype == torch.float32
+        axes = max(map(len, (*functional.trained.shapes.values(), *frozen)))
+        # Stacked convolutions become grouped ones, which are slower than one after another.
+        models = min(count, STACKED_MODELS) if axes < 3 else 1
+        with _LargestResult() as largest:
+            trial()
+        rows = ACTIVATIONS[functional.device.type] * TRIAL_ROWS // (models * largest.entries)
+        if table.slots and axes < 2:  # A few sparse rows say little about the lengths of others.
+            rows = SPARSE_ROWS
+        rows = min(max(FEWEST_ROWS, rows), SPARSE_ROWS if table.slots else MOST_ROWS)
+        return replace(sizes, rows=rows, models=models, is_linear=axes < 2)
+
+    def unstacked(self) -> "CallSizes":
+        """The sizes for a function that takes one model at a time."""
+        return CallSizes(self.has_quick_products)
 
     def products(self) -> AbstractContextManager[Any]:
         """The context for a call under vmap."""
-        return QuickProducts() if self._has_quick_products else nullcontext()
+        return QuickProducts() if self.has_quick_products else nullcontext()
 
     def stacks(
         self, sample: Sample, count: int, seeds: int
@@ -57,6 +81,21 @@ class CallSizes:
             return blocks(table, self.rows)
         parts = split(rows, table.at_once(self.rows))
         return (table.take(torch.tensor(part)) for part in parts)
+
+
+class _LargestResult(DispatchMode):
+    """A dispatch mode that notes the entries of the largest tensor that is made within it."""
+
+    entries = 1
+
+    def __torch_dispatch__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if not getattr(function, "is_view", False):
+            made = (each for each in pytree.tree_leaves(result) if isinstance(each, torch.Tensor))
+            self.entries = max([self.entries, *(each.numel() for each in made)])
+        return result
 
 
 def split(items: Any, size: int) -> list[Any]:

@@ -50,7 +50,7 @@ class ObjectiveMeter:
     ) -> None:
         """`stacked`: the problem is known to run under vmap."""
         self.config, self.functional, self.groups = config, functional, groups
-        self.on_batches = BatchValues(functional, stacked)
+        self.on_batches = BatchValues(functional, shards, config.replicates.count, stacked)
         self.samples = {part: sample for part in PARTS if (sample := getattr(shards, part))}
         self.whole_set, some = WholeSetMetrics(self, private), shards.rows[0, 0, :2]
         # A first call names the problem's metrics, and shows a fault in them before training.
@@ -59,7 +59,7 @@ class ObjectiveMeter:
             seed_globals(0)
             self.means = [*self.on_batches.values(functional.start_model(), batch, noise, None)]
             self.ranking = functional.problem.scores and AucMeter(
-                functional, groups, private, stacked, shards.table.take(torch.from_numpy(some))
+                self.on_batches, groups, private, shards.table.take(torch.from_numpy(some))
             )
         self.needs_rows = len(self.means) > 1 or not has_closed_forms(config, functional)
         """Closed forms give the objective, so only a problem's own metrics need a pass then."""
