@@ -159,9 +159,9 @@ class BatchValues:
         )
         is_shared = len(set(indices)) == 1
         chosen = models[indices[0]] if is_shared else torch.stack([models[i] for i in indices])
-        of_each = torch.vmap(self._means, (None if is_shared else 0, 0, 0))
+        of_each = torch.vmap(partial(self._means, names=names), (None if is_shared else 0, 0, 0))
         with self.sizes.products():
-            return of_each(chosen, *stacked, names=names)
+            return of_each(chosen, *stacked)
 
     def _means(self, model: Tensor, batch: Batch, noise: list[Tensor], names: list[str]) -> Tensor:
         values = self.values(model, batch, noise, names).values()

@@ -27,7 +27,7 @@ OBJECTIVE = ["objective"]
 TRIAL_ROWS = 64
 """So many of the first worker's test rows show whether the loss is a mean."""
 LOOPED_ROWS = 256
-"""A loss that cannot run under vmap takes a call for each row, so it gets only about so many."""
+"""A loss that reads values in Python takes a call for each row, so it gets only about so many."""
 
 Losses = Callable[[Tensor, Batch, list[Tensor]], Tensor]
 """Gives [models, 1, rows] losses, from models, a batch and its noise."""
@@ -60,12 +60,15 @@ class OutputStability:
 
     def _largest_loss_difference(self, models: Tensor, twins: Tensor) -> Floats:
         """By the first way of taking single rows that works on every process, or by batches."""
+        if not self.meter.on_batches.stacked:  # The loss may read Python's values, which change.
+            self.rows.traces.clear()
         ways: list[tuple[Losses, bool]] = [
-            (partial(self.rows.each, names=OBJECTIVE), True),
+            (partial(self.rows.each, names=OBJECTIVE, copies=copies, traced=traced), True)
+            for traced in (False, True)
             # A loss may squeeze away a batch of one, and a repeated row has the same mean.
-            (partial(self.rows.each, names=OBJECTIVE, copies=2), True),
-            (self._one_by_one, False),
+            for copies in (1, 2)
         ]
+        ways.append((self._one_by_one, False))
         for losses, takes_all in ways:
             own = np.full(len(models), np.nan)
             try:

@@ -97,3 +97,8 @@ def test_own_randomness_is_shared_by_twins_and_layouts_but_not_by_workers():
         assert_twins_equal(spread)
         assert_same_metrics(spread, alone)
         assert alone["consensus"].min() > 1e-4
+
+
+def test_a_loss_that_uses_a_parameters_data_gets_its_intervals_on_a_stacked_engine():
+    settings = {"replicates": {"seeds": 2}, "test_data": zoo.shards()[0], "engine": "vectorised"}
+    assert zoo.train(zoo.build(zoo.clipped_in_place), **settings).summary["status"] == "finished"

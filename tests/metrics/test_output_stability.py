@@ -30,6 +30,12 @@ def branching(x, y, batch):
     return plain(x, y, batch) if batch[0].isfinite().all().item() else None
 
 
+def penalised(x, y, batch):
+    rows = batch[0].clone().requires_grad_()
+    (slope,) = torch.autograd.grad((rows @ x["w"]).tanh().sum(), rows, create_graph=True)
+    return plain(x, y, batch) + slope.square().sum(1).mean()
+
+
 def pairwise(x, y, batch):
     errors = batch[0] @ x["w"] - batch[1]
     return (errors[:, None] - errors).square().mean() - (y["v"] - 1) ** 2
@@ -47,7 +53,7 @@ def scores(x, batch):
     return batch[0] @ x["w"], batch[1]
 
 
-LOSSES = [plain, squeezing, branching, pairwise, drawing, noisy]
+LOSSES = [plain, squeezing, branching, penalised, pairwise, drawing, noisy]
 
 
 def train(loss, out="run", **changes):
@@ -81,6 +87,8 @@ def single_rows(rows):
         (plain, "vectorised", single_rows(range(30))),
         (plain, "loop", single_rows(range(30))),
         (squeezing, "loop", single_rows(range(30))),
+        (penalised, "loop", single_rows(range(30))),
+        (penalised, "vectorised", single_rows(range(30))),
         (branching, "loop", single_rows([0, 1, 15, 16])),
         (pairwise, "loop", [slice(15), slice(15, 30)]),
     ],
