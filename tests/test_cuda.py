@@ -1,5 +1,6 @@
 """On a GPU, every switch and every kind of model gives the CPU's run and keeps the promises."""
 
+import runpy
 import subprocess
 import sys
 
@@ -7,6 +8,7 @@ import model_zoo as zoo
 import pytest
 import torch
 from support import assert_same_metrics, on_ranks, stability
+from test_examples import EXAMPLES
 from test_promises import SWITCHES, train
 
 import distsgda
@@ -44,7 +46,7 @@ def test_ranks_that_share_a_card_give_the_run_of_one_process(shadow, processes):
         assert_same_metrics(distsgda.load(f"{shadow}/{name}").metrics, train(name, "one").metrics)
 
 
-@pytest.mark.parametrize("kind", [*zoo.TRACEABLE, *zoo.PLAIN_ONLY])
+@pytest.mark.parametrize("kind", [*zoo.TRACEABLE, *zoo.UNSTACKABLE, *zoo.PLAIN_ONLY])
 def test_a_model_agrees_with_a_plain_loop_on_the_cpu(kind, capsys):
     problem = zoo.build(kind)
     expected = zoo.plain_loop(problem)
@@ -54,7 +56,7 @@ def test_a_model_agrees_with_a_plain_loop_on_the_cpu(kind, capsys):
         zoo.assert_right(result, expected, tolerance)
         assert (result.summary["layout"]["engine"] == "loop") == (kind in zoo.PLAIN_ONLY)
     printed = "".join(capsys.readouterr())
-    assert ("because" in printed) == (kind in zoo.PLAIN_ONLY), printed
+    assert ("because" in printed) == (kind not in zoo.TRACEABLE), printed
 
 
 @pytest.mark.parametrize("kind", zoo.RANDOM)
@@ -115,3 +117,15 @@ def test_a_run_from_the_cpu_goes_on_with_the_gpus_engine():
     moved = train("gan", "moved", device="cuda")
     assert moved.summary["layout"]["engine"] == "vectorised"
     assert_same_metrics(moved.metrics, train("gan", "whole").metrics)
+
+
+@pytest.mark.parametrize("name", ["own_game", "own_rule", "wgan_gp", "cnn_digits", "whole_set_f1"])
+def test_an_example_runs(name, monkeypatch):
+    def on_gpu(*problem, train=distsgda.train, **settings):
+        return train(*problem, **settings | {"device": "cuda", "rounds": 3})
+
+    monkeypatch.setattr(distsgda, "train", on_gpu)
+    monkeypatch.setattr(sys, "argv", [name])
+    result = runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")["result"]
+    assert result.summary["layout"]["device"] == "cuda"
+    assert result.summary["layout"]["engine"] == "vectorised"

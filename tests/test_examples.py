@@ -142,3 +142,8 @@ def test_wgan_gp_learns_with_equal_twins_and_loads_by_name():
     noise = torch.randn(500, 4, generator=torch.Generator().manual_seed(0))
     images = distsgda.load(result.folder, "wgan_gp").x(noise).reshape(-1, 8, 8)
     assert images[..., 0].mean() < -0.7 < -0.3 < images[..., 3].mean()  # A dark edge, and ink.
+
+
+def test_the_cnn_recipe_learns_the_digits(example):
+    metrics = example("cnn_digits.py", "4")["result"].summary["metrics"]
+    assert metrics["accuracy/validation"] > 0.4 and metrics["stability/loss"] > 0

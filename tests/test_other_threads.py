@@ -198,3 +198,20 @@ def test_a_threads_default_dtype_gives_the_tensors_that_torchs_gives(dtypes):
     finally:
         torch.set_default_dtype(torch.float32)
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def test_the_callers_lower_precision_neither_reaches_a_run_nor_is_lost():
+    def precisions():
+        backends = torch.backends
+        own = backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul
+        return torch.get_float32_matmul_precision(), *(each.fp32_precision for each in own)
+
+    seen = []
+    torch.set_float32_matmul_precision("medium")
+    try:
+        before = precisions()
+        distsgda.train("quadratic", rounds=1, callbacks=[lambda _: seen.append(precisions())])
+        assert precisions() == before == ("medium", "tf32", "tf32", "bf16")
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert seen == [("highest", "ieee", "ieee", "ieee")]

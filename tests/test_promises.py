@@ -6,8 +6,10 @@ A new switch needs a row in SWITCHES, or the last test fails.
 from dataclasses import asdict
 from pathlib import Path
 
+import model_zoo as zoo
 import pytest
 import torch
+from dataset_zoo import Augmented
 from methods import ClientSampling, HybridTracking, RobustAveraging, ServerStep, WithHook
 from support import assert_same_metrics, on_ranks, stability
 
@@ -41,12 +43,33 @@ SWITCHES = {
     "client sampling": {"algorithm": WithHook(ClientSampling(2)), "replicates": {"seeds": 2}},
     "robust averaging": {"algorithm": WithHook(RobustAveraging(4, 2))},
     "two mixings": {"algorithm": WithHook(HybridTracking(0.1)), "local_steps": 1},
+    # The horizons are fixed, since a resumed run begins with fewer rounds.
+    "critic steps": {"algorithm": {"name": "alternating", "dual_steps": 2}, "optimizer": "adam"}
+    | {"optimizer_dual": "rmsprop", "schedule": {"name": "cosine", "horizon": 4, "warmup": 1}},
+    "adamw": {"optimizer": "adamw", "optimizer_dual": "sgd", "clip_norm": 0.5, "schedule": "step"},
+    "mixed state": {"optimizer": "rmsprop", "optimizer_dual": "adamw", "mix_state": True}
+    | {"schedule": {"name": "linear", "horizon": 4}},
+    "any optimizer": {"optimizer": torch.optim.Adafactor, "optimizer_dual": "adam"}
+    | {"mix_state": True, "schedule": lambda round, step: 1 / (round + step)},
+    "sgd's options": {"optimizer": {"name": "sgd", "momentum": 0.5, "weight_decay": 0.1}}
+    | {"optimizer_dual": "same", "correction": "tracking"},
+    "epochs": {"sampling": "epochs", "batch_size": 3},
+    "dropout": {"problem": zoo.build(zoo.dropout), "shards": zoo.shards()},
+    "augmented": {"problem": "auc", "data": Augmented(), "test_data": Augmented(9, 50)}
+    | {"sampling": "epochs", "data.validation_fraction": 0.2},
+    "streamed": {"problem": "auc", "data": Augmented(1200), "data.max_gb": 1e-4},
+    "early stopping": {"rounds": 6}
+    | {"early_stopping": {"metric": "distance_from_start", "mode": "min", "patience": 1}},
+    "start from": {"start_from": "first", "algorithm": "momentum"},
 }
 LAYOUTS = {"group": 4, "inline": 3}
 
 
 def train(name, out, **changes):
-    return distsgda.train(**BASE | SWITCHES[name] | changes, out=Path(out, name))
+    settings = BASE | SWITCHES[name] | changes
+    if "start_from" in settings:
+        settings["start_from"] = distsgda.train(**BASE, engine="loop", out=Path(out, "first"))
+    return distsgda.train(**settings, out=Path(out, name))
 
 
 def train_all(folder, shadow):
@@ -95,5 +118,5 @@ def test_the_table_has_every_setting_and_every_option():
     need_files = {"custom", "file", "mnist", "w5a"}
     for group in GROUPS:
         values = [row.get(group) for row in rows]
-        used = {v.get("name") if isinstance(v, dict) else v for v in values}
+        used = {v.get("name") if isinstance(v, dict) else str(v) for v in values}
         assert used >= set(options(group)) - defaults - need_files, group

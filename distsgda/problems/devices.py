@@ -34,8 +34,8 @@ class OnDevice(TorchFunctionMode):
             return _torch.call_within_mode(self, func, types, args, kwargs)
         if func in (Tensor.numpy, Tensor.__array__):
             return func(args[0].cpu(), *args[1:], **kwargs)
-        if func in _REPEATABLE and args and args[0].requires_grad and not args[0].is_cpu:
-            return _REPEATABLE[func](func, *args, **kwargs)
+        if func in REPEATABLE and args and args[0].requires_grad and not args[0].is_cpu:
+            return REPEATABLE[func](func, *args, **kwargs)
         try:
             result = func(*args, **kwargs)
         except RuntimeError as error:
@@ -72,7 +72,7 @@ def _max_pool(
     return input.flatten(-axes).gather(-1, places.flatten(-axes)).view(places.shape)
 
 
-_REPEATABLE = {
+REPEATABLE = {
     getattr(functional, f"adaptive_{name}_pool{axes}d"): partial(form, axes)
     for name, form in (("avg", _average_pool), ("max", _max_pool))
     for axes in (1, 2, 3)

@@ -14,10 +14,10 @@ import torch.utils.deterministic
 
 from distsgda.environment import variables
 from distsgda.errors import Interrupted
+from distsgda.forking import STOP_SIGNALS
 from distsgda.seeding import preserved_globals
 from distsgda.training.openmp import OMP_PAUSE_SOFT, short_spins_when_busy
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 OPTIONAL_SIGNALS = (signal.SIGHUP, signal.SIGUSR1)
 """A caller that ignores these, as under nohup, or has its own use for them, keeps them."""
 ECHO_SECONDS = 1.0
