@@ -92,7 +92,7 @@ def test_the_table_has_every_setting_and_every_option():
     rows = [BASE | row for row in SWITCHES.values()]
     assert {key for row in rows for key in row} >= asdict(Config()).keys() - INCIDENTAL
     defaults = {"sgda", "fixed", "none", "digits"}
-    need_files = {"custom", "file", "mnist", "w5a"}
+    need_files = {"custom", "file", "mnist", "w5a", "adult"}
     for group in GROUPS:
         values = [row.get(group) for row in rows]
         used = {v.get("name") if isinstance(v, dict) else v for v in values}

@@ -28,7 +28,7 @@ def _is_encoding(name: str) -> bool:
 class DataConfig:
     """The `data.*` settings: which data, and how it is read, normalised and partitioned."""
 
-    name: str = one_of("digits", "w5a", "mnist", "file", FROM_PYTHON)
+    name: str = one_of("digits", "w5a", "mnist", "adult", "file", FROM_PYTHON)
     root: str | None = None
     form: str = one_of("rows", "images")
     normalize: str | None = one_of(None, "l2", "scaled_l2", "standard", "clipped", "none")
@@ -50,13 +50,19 @@ class DataConfig:
     drop: Any = None
     group: Any = None
     site: Any = None
+    categorical: Any = None
+    missing: Any = None
 
-    format: str | None = one_of(None, "libsvm", "csv", "tsv", "parquet", "npz")
+    # Unset, these are found from the file.
+    format: str | None = one_of(
+        None, "libsvm", "csv", "tsv", "parquet", "xlsx", "arff", "leaf", "npz"
+    )
     delimiter: str | None = one_of(None, "comma", "semicolon", "tab", "pipe", "space")
-    decimal: str = one_of("point", "comma")
-    encoding: str = allowed("utf-8-sig", _is_encoding, "an encoding such as cp1252 or utf-16")
+    decimal: str | None = one_of(None, "point", "comma")
+    encoding: str | None = allowed(None, _is_encoding, "an encoding such as cp1252 or utf-16")
+    header: bool | None = None
+    sheet: str | None = None
     skip_rows: int = at_least(0, default=0)
-    header: bool = True
 
 
 @dataclass

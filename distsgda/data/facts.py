@@ -21,3 +21,5 @@ class DataFacts:
     """The root mean square of ‖row‖², which heavy tails raise."""
     column_square_norm: float | None = None
     """The mean of ‖row‖² weighted by one column's squares, for the column that makes it largest."""
+    classes: int | None = None
+    """The number of classes, where a file has more than two. Labels are then 0, 1, 2, …"""

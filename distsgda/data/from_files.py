@@ -1,20 +1,33 @@
-"""Building a `Source` from files or a named set: matched columns, normalised rows, binary labels.
+"""Building a `Source` from files or a named set: matched columns, normalised rows, coded labels.
 
 One file and one file a worker take the same path: each figure is combined from aggregates of
 the files, in the order of the workers.
 """
 
+import os
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from distsgda.config import Config
-from distsgda.data.checks import first_few, quote, require_features
+from distsgda.config.schema import DataConfig, listed
+from distsgda.data.checks import first_few, first_unusable, quote, require_features
+from distsgda.data.choose_columns import MapFiles, choose_encoding, separating
+from distsgda.data.encoding import Encoding, by_name
 from distsgda.data.facts import DataFacts
 from distsgda.data.holding_out import require_validation_rows
-from distsgda.data.labels import Label, choose_positive, mismatch_error, ordered, too_many_error
+from distsgda.data.labels import (
+    MOST_CLASSES,
+    Label,
+    canonical,
+    choose_positive,
+    mismatch_error,
+    needs_two_classes,
+    ordered,
+    too_many_error,
+)
 from distsgda.data.normalization import (
     ColumnSizes,
     MapTables,
@@ -36,6 +49,7 @@ from distsgda.data.rows import (
 )
 from distsgda.data.source import (
     COMMON,
+    NO_HEADER,
     FileContents,
     GivenPartition,
     Source,
@@ -51,6 +65,8 @@ Gather = Callable[[Any], list[Any]]
 """Gives every rank's value, from this rank's."""
 
 _MOST_SHARED_LABELS = 100
+_FEWEST_SEPARATED = 5
+"""With fewer rows in a class, a column may separate them from the others by chance."""
 
 
 def source_from_files(
@@ -69,13 +85,22 @@ def source_from_files(
     def map_features(files: Files) -> MapTables:
         return lambda measure: _per_file(files, lambda file: measure(_features(file)), gather)
 
-    known, unseen = per_file(_column_summary)
-    columns = _shared_columns(known + unseen)
-    train, test, validation = (
-        {key: columns.arrange(f) for key, f in files.items()} for files in (train, test, validation)
-    )
     if gather:
         _check_shareable(config, [*train.values(), *test.values()])
+    known, unseen = per_file(_column_summary)
+    _check_same_kind(known + unseen)
+    encoding, notes = None, dict[str, str]()
+    if known[0]["columns"] is None:
+        columns = _shared_columns(known + unseen)
+    else:
+        encoding, notes = choose_encoding(config.data, lambda f: _per_file(train, f, gather))
+        columns = _ColumnLayout(len(encoding.features), None, encoding)
+        remarks = dict.fromkeys(remark for file in known for remark in file["remarks"])
+        notes = ({"read with": first_few(remarks)} if remarks else {}) | notes
+        _check_test_columns(encoding, train, [test, validation])
+    spellings = [value for file in known for value in file["labels"]]
+    train, test, validation = columns.arrange([train, test, validation], spellings, config.dtype)
+    decimal = known[0]["decimal"]
     known, unseen = per_file(_summarise)
     aside = _per_file(validation, _summarise, gather) if validation else []
     require_validation_rows(config.data, sum(file["rows"] for file in aside))
@@ -85,20 +110,33 @@ def source_from_files(
     scaling = _unfitted_scaling(config, example, known + unseen)
     scaling, norms = _fitted(config, scaling, example, count, map_features(train))
     facts = DataFacts(columns.width, scaling.sparse)
-    preprocessing = scaling.to_json() | {"features": columns.names, "base": columns.index_base}
-    positive = None
+    preprocessing = scaling.to_json() | {"features": None, "base": columns.index_base}
+    positive, classes = None, None
     if config.data.form == "images":
         facts = replace(facts, image_shape=example.image_shape)
     else:
-        positive, negative, rate = _two_classes(config, name, known, unseen, aside)
-        facts = replace(facts, positive_rate=rate, positive_label=1.0)
         facts = with_norms(facts, norms, scaling.norms(map_features(test)))
-        preprocessing |= {"positive": positive, "negative": negative}
+        if classes := _many_classes(config, name, known, unseen, aside):
+            facts = replace(facts, classes=len(classes))
+            preprocessing["classes"] = classes
+        else:
+            positive, negative, rate = _two_classes(config, name, known, unseen, aside)
+            facts = replace(facts, positive_rate=rate, positive_label=1.0)
+            preprocessing |= {"positive": positive, "negative": negative}
+    if encoding:
+        if positive:
+            notes |= separation_note(encoding, positive, lambda f: _per_file(train, f, gather))
+        stored = stored_encoding(encoding, config.data, decimal)
+        preprocessing |= {"features": encoding.features, "encoding": stored, "notes": notes}
 
     def labels(file: FileContents) -> Matrix:
-        if positive is None:
-            return np.array(file.labels.values, np.int64)[file.labels.codes[file.rows]]
-        return file.labels.among(positive)[file.rows].astype(config.dtype)
+        if positive:
+            return file.labels.among(positive)[file.rows].astype(config.dtype)
+        values = file.labels.values
+        if classes:
+            places = {value: place for place, value in enumerate(classes)}
+            values = [places.get(value, -1) for value in values]
+        return np.array(values, np.int64)[file.labels.codes[file.rows]]
 
     def table(file: FileContents) -> Table:
         features, own_labels = _features(file), labels(file)
@@ -124,29 +162,85 @@ def source_from_files(
     )
 
 
+def stored_encoding(encoding: Encoding, data: DataConfig, decimal: str | None) -> dict[str, Any]:
+    """What `preprocessing` keeps, so that new rows are read and encoded as the run's were."""
+    missing = [canonical(value) for value in listed(data.missing)]
+    return asdict(encoding) | {"decimal": decimal, "missing": missing}
+
+
+def separation_note(
+    encoding: Encoding, positive: list[Label], map_files: MapFiles
+) -> dict[str, str]:
+    """A note on the columns that alone separate the classes, in each file that has both."""
+
+    def measure(file: FileContents) -> tuple[int, list[int]]:
+        rows = file.rows
+        is_positive = file.labels.among(positive)[rows]
+        fewest = int(min(is_positive.sum(), (~is_positive).sum()))
+        columns = (column[rows] for column in file.features.T)
+        return fewest, separating(encoding, columns, is_positive) if fewest else []
+
+    files = [file for file in map_files(measure) if file[0]]
+    if sum(fewest for fewest, _ in files) < _FEWEST_SEPARATED:
+        return {}
+    agreed = np.abs(np.sum([signs for _, signs in files], axis=0)) == len(files)
+    if not (names := [name for name, is_so in zip(encoding.columns, agreed, strict=True) if is_so]):
+        return {}
+    each = " each" * (len(names) > 1)
+    return {
+        "warning": f"{first_few(names)}{each} alone separates the classes. If the label was made "
+        "from it, add it to data.drop"
+    }
+
+
 @dataclass(frozen=True)
 class _ColumnLayout:
-    """The feature columns that all files share, and their order."""
+    """The features that all files share."""
 
     width: int
-    names: list[str] | None
-    index_base: int | None
+    index_base: int | None = None
     """What LIBSVM files call the first feature. They do not say, so all must be seen to tell."""
+    encoding: Encoding | None = None
 
-    def arrange(self, contents: FileContents) -> FileContents:
-        """The file with its features in this layout."""
-        features = contents.features
+    def arrange(self, parts: list[Files], spellings: list[Label], dtype: str) -> list[Files]:
+        """The files with their features in this layout, and their labels spelled alike."""
+        done: dict[int, FileContents] = {}
+
+        def arranged(file: FileContents) -> FileContents:
+            # The parts that were split from one file share its content.
+            if id(file.features) not in done:
+                labels = file.labels.respelled(spellings)
+                done[id(file.features)] = replace(self._with_features(file, dtype), labels=labels)
+            return replace(done[id(file.features)], subset=file.subset)
+
+        return [{key: arranged(file) for key, file in files.items()} for files in parts]
+
+    def _with_features(self, file: FileContents, dtype: str) -> FileContents:
+        features, encoding = file.features, self.encoding
         if self.index_base is not None:
             entries = (features.data, features.indices - self.index_base, features.indptr)
             features = type(features)(entries, shape=(features.shape[0], self.width))
-        elif self.names and contents.columns and contents.columns != self.names:
-            places = {name: place for place, name in enumerate(contents.columns)}
-            features = features[:, [places[name] for name in self.names]]
-        return replace(contents, features=features, columns=self.names)
+        if encoding is None or file.cells is None:
+            return replace(file, features=features)
+        features = encoding.coded(file.cells, len(features), file.name)
+        if cell := first_unusable(features, dtype):
+            raise InputError(
+                f"{file.name}, data row {cell[0] + 1}: the column {encoding.columns[cell[1]]!r} "
+                f"is too large for {dtype}. Mend the cell, or list its value in data.missing."
+            )
+        file.cells.clear()  # They take as much memory as the features.
+        return replace(
+            file, features=features, columns=encoding.features, cells=None, encoding=encoding
+        )
 
 
 def _features(file: FileContents) -> Table:
-    return table_of(file.features).only(file.rows)
+    rows = table_of(file.features).only(file.rows)
+    return rows.map(file.encoding.expanded) if file.encoding else rows
+
+
+def _width(file: FileContents) -> int:
+    return len(file.encoding.features) if file.encoding else int(file.features.shape[1])
 
 
 def _clusters(files: Files) -> Matrix | None:
@@ -156,7 +250,7 @@ def _clusters(files: Files) -> Matrix | None:
 
 def _check_shareable(config: Config, files: list[FileContents]) -> None:
     """Refuse labels with many values, such as names, before processes exchange them."""
-    is_binary = config.data.positive is None and config.data.form == "rows"
+    is_binary = config.data.positive is None and needs_two_classes(config)
     for file in files:
         if len(file.labels.values) > (2 if is_binary else _MOST_SHARED_LABELS):
             raise too_many_error(file.labels.values, file.name)
@@ -166,10 +260,11 @@ def _summarise(file: FileContents) -> dict[str, Any]:
     rows, labels = file.rows, file.labels
     counts = np.bincount(labels.codes[rows], minlength=len(labels.values)).tolist()
     content = [file.features, labels.codes, rows, *([file.sites.codes] if file.sites else [])]
+    entries = int(file.features.size) * len(rows) // len(labels.codes)
     return {
         "rows": len(rows),
-        "entries": int(file.features.size) * len(rows) // len(labels.codes),
-        "longest": longest_row(file.features),
+        "entries": _width(file) * len(rows) if file.encoding else entries,
+        "longest": _width(file) if file.encoding else longest_row(file.features),
         "labels": [pair for pair in zip(labels.values, counts, strict=True) if pair[1]],
         "digest": digest(content, labels.values, file.columns),
     }
@@ -178,7 +273,7 @@ def _summarise(file: FileContents) -> dict[str, Any]:
 def _unfitted_scaling(
     config: Config, example: FileContents, files: list[dict[str, Any]]
 ) -> Scaling:
-    data, width = config.data, example.features.shape[1]
+    data, width = config.data, _width(example)
     if data.form == "images" and not example.white:
         raise InputError(
             f"This problem needs images, and {example.name} has none. Use data=digits, data=mnist, "
@@ -209,11 +304,46 @@ def _fitted(
         sizes = ColumnSizes.measure(map_tables)
         scaling = replace(scaling, normalize=choose_normalization(sizes, count))
     scaling = scaling.fitted(count, map_tables)
+    if (
+        example.encoding
+        and scaling.normalize in ("standard", "clipped")
+        and not os.environ.get("STD")
+    ):
+        # Standardising would turn the 1 of a rare category into an extreme value.
+        scaling = replace(scaling, scale=np.where(example.encoding.is_indicator, 1, scaling.scale))
     norms = scaling.norms(map_tables)
     if is_unset and scaling.normalize == "standard" and needs_clipping(norms):
         scaling = replace(scaling, normalize="clipped")
         norms = scaling.norms(map_tables)
     return scaling, norms
+
+
+def _many_classes(config: Config, name: str, *parts: list[dict[str, Any]]) -> list[Label] | None:
+    """The classes, if there are more than two and nothing asks for two."""
+    if config.data.positive is not None or needs_two_classes(config):
+        return None
+    values = _label_values(config, *parts)
+    if len(values) <= 2:
+        return None
+    if len(values) > MOST_CLASSES or any(isinstance(value, float) for value in values):
+        raise InputError(
+            f"The labels in {name} take {len(values):,} values ({first_few(map(quote, values))}), "
+            "which are no classes. Check data.label, or pass (features, targets) from Python."
+        )
+    _check_test_labels(parts[1], values)
+    return values
+
+
+def _label_values(config: Config, *parts: list[dict[str, Any]]) -> list[Label]:
+    """The labels of the training files, with the rows that were split from them."""
+    train, test, aside = parts
+    own = train + aside + ([] if config.data.test_path else test)
+    return ordered(value for file in own for value, _ in file["labels"])
+
+
+def _check_test_labels(test: list[dict[str, Any]], values: list[Label]) -> None:
+    if (tested := {value for file in test for value, _ in file["labels"]}) - set(values):
+        raise mismatch_error("The test rows", tested, values)
 
 
 def _two_classes(
@@ -225,10 +355,9 @@ def _two_classes(
     """
     data = config.data
     train, test, aside = ([pair for file in files for pair in file["labels"]] for files in parts)
-    values = ordered(value for value, _ in train + aside + ([] if data.test_path else test))
+    values = _label_values(config, *parts)
     positive = choose_positive(values, data.positive, name)
-    if (tested := {value for value, _ in test}) - set(values):
-        raise mismatch_error("The test rows", tested, values)
+    _check_test_labels(parts[1], values)
     for part, counts in (("training", train), ("test", test), ("validation", aside)):
         if len({value in positive for value, _ in counts}) == 1:
             remedy = "Check data.test_path" if data.test_path else "Change data.test_fraction"
@@ -250,9 +379,10 @@ def _owners(config: Config, train: Files, sizes: list[int]) -> GivenPartition | 
     if config.data.partition != "column" or sites is None:
         return None
     if config.workers != len(sites.values):
+        what = f"data.site={config.data.site} has {len(sites.values):,} values"
+        what = what if config.data.site is not None else f"there are {len(sites.values):,} users"
         raise InputError(
-            f"workers={config.workers}, but data.site={config.data.site} has "
-            f"{len(sites.values):,} values, and each is one worker. Leave workers unset."
+            f"workers={config.workers}, but {what}, and each is one worker. Leave workers unset."
         )
     owner = sites.codes[train[COMMON].rows]
     counts = np.bincount(owner, minlength=len(sites.values))
@@ -309,19 +439,22 @@ def _per_file(
 
 
 def _column_summary(contents: FileContents) -> dict[str, Any]:
-    """What `_shared_columns` needs to know about a file."""
+    """What the files must know of each other to agree on their features and labels."""
     features = contents.features
     return {
         "name": contents.name,
         "width": int(features.shape[1]),
-        "columns": contents.columns,
+        "columns": None if contents.cells is None else list(contents.cells),
+        "labels": contents.labels.values,
+        "decimal": contents.decimal,
+        "remarks": contents.remarks,
         "white": contents.white,
         "base": int(np.min(features.indices, initial=1)) if is_sparse(features) else None,
     }
 
 
-def _shared_columns(summaries: list[dict[str, Any]]) -> _ColumnLayout:
-    """The columns of the first file, which every other must have too."""
+def _check_same_kind(summaries: list[dict[str, Any]]) -> None:
+    """Refuse files whose features cannot be matched: they have no names, and differ in number."""
     first = summaries[0]
     for other in summaries[1:]:
         pair = f"{first['name']} and {other['name']}"
@@ -329,16 +462,30 @@ def _shared_columns(summaries: list[dict[str, Any]]) -> _ColumnLayout:
             (first[key] is None) != (other[key] is None) for key in ("base", "columns", "white")
         ):
             raise InputError(f"{pair} are different kinds of file. Save them in one format.")
-        if odd := sorted(set(first["columns"] or ()) ^ set(other["columns"] or ())):
+        widths = [len(file["columns"] or ()) or file["width"] for file in (first, other)]
+        is_named = first["columns"] and NO_HEADER not in (*first["remarks"], *other["remarks"])
+        if first["base"] is None and not is_named and widths[0] != widths[1]:
             raise InputError(
-                f"Only one of {pair} has the column {odd[0]!r}. Add it to the other, or to "
-                "data.drop."
+                f"{pair} have {widths[0]} and {widths[1]} features. Give both the same."
             )
-        if first["base"] is None and first["width"] != other["width"]:
+
+
+def _check_test_columns(encoding: Encoding, train: Files, others: list[Files]) -> None:
+    """Refuse test rows that lack a column, unless their own site's training rows do too."""
+    for key, file in (pair for files in others for pair in files.items()):
+        own = train.get(key)
+        needed = by_name(own.cells or {}, encoding.columns) if own else encoding.columns
+        found = by_name(file.cells or {}, encoding.columns)
+        if lacking := [name for name in needed if name not in found]:
             raise InputError(
-                f"{pair} have {first['width']} and {other['width']} features. Give both the same."
+                f"{file.name} lacks the column {lacking[0]!r}, which the training rows have. "
+                "Add it there, or to data.drop."
             )
-    if first["base"] is None:
-        return _ColumnLayout(first["width"], first["columns"], None)
+
+
+def _shared_columns(summaries: list[dict[str, Any]]) -> _ColumnLayout:
+    """The layout of files whose columns have no names."""
+    if summaries[0]["base"] is None:
+        return _ColumnLayout(summaries[0]["width"])
     base = min(file["base"] for file in summaries)
-    return _ColumnLayout(max(file["width"] for file in summaries) - base, None, base)
+    return _ColumnLayout(max(file["width"] for file in summaries) - base, base)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from distsgda.config.schema import listed
+from distsgda.config.schema import Config, listed
 from distsgda.data.checks import first_few, quote
 from distsgda.data.rows import Indices
 from distsgda.errors import InputError
@@ -18,9 +18,10 @@ from distsgda.errors import InputError
 Label = int | float | str
 
 NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?")
-MISSING = frozenset({"", "?", "na", "n/a", "#n/a", "nan", "null", "inf", "-inf"})
+MISSING = frozenset({"", "?", "na", "n/a", "#n/a", "nan", "null", "<na>", "inf", "-inf"})
+USUAL_LABELS = ("label", "target", "class", "y")
 
-_MOST_CLASSES = 1000
+MOST_CLASSES = 1000
 _FREQUENT = 8
 
 
@@ -45,6 +46,30 @@ class Categories:
         spellings, codes = np.unique(column, return_inverse=True)
         return cls.spelled(spellings.tolist(), codes)
 
+    @classmethod
+    def joined(cls, parts: Sequence["Categories"]) -> "Categories":
+        """The rows of several columns, one after another. Values keep their first order."""
+        values = list(dict.fromkeys(value for part in parts for value in part.values))
+        places = {value: place for place, value in enumerate(values)}
+        codes = [np.array([places[v] for v in part.values])[part.codes] for part in parts]
+        return cls(values, np.concatenate(codes))
+
+    def only(self, rows: NDArray[np.bool_]) -> "Categories":
+        """With only the values that these rows have. The codes of other rows mean nothing."""
+        if rows.all():
+            return self
+        used = np.unique(self.codes[rows])
+        codes = np.searchsorted(used, self.codes) * rows
+        return Categories([self.values[place] for place in used], codes)
+
+    def respelled(self, known: Iterable[Label]) -> "Categories":
+        """With each value spelled as the `known` one from which only a last full stop parts it."""
+        usual: dict[Label, Label] = {}
+        for value in known:
+            usual.setdefault(_without_stop(value), value)
+        values = [usual.get(_without_stop(value), value) for value in self.values]
+        return self if values == self.values else Categories.spelled(values, self.codes)
+
     def among(self, wanted: Iterable[Label]) -> NDArray[np.bool_]:
         """For each row, whether its value is one of these."""
         wanted = set(wanted)
@@ -65,6 +90,11 @@ def ordered(values: Iterable[Label]) -> list[Label]:
     return sorted(set(values), key=lambda value: (isinstance(value, str), value))
 
 
+def needs_two_classes(config: Config) -> bool:
+    """Whether the problem is a built-in one for two classes. Others may take any number."""
+    return config.problem.get("name") in ("auc", "robust_logistic")
+
+
 def choose_positive(values: list[Label], setting: Any, where: str) -> list[Label]:
     """The positive labels: those in `setting`, else the later of two (1, yes, true)."""
     found = first_few(map(quote, values))
@@ -77,7 +107,8 @@ def choose_positive(values: list[Label], setting: Any, where: str) -> list[Label
         if len(values) > 2:
             raise too_many_error(values, where)
         return values[1:]
-    positive = ordered(map(canonical, listed(setting)))
+    spelled = {_without_stop(value): value for value in values} | {v: v for v in values}
+    positive = ordered(spelled.get(value, value) for value in map(canonical, listed(setting)))
     if not set() < set(positive) < set(values):
         raise InputError(
             f"data.positive={setting} must name some of the labels in {where}, "
@@ -118,7 +149,7 @@ def check_same_labels(train: NDArray[Any], other: NDArray[Any], name: str) -> No
         ratio = len(other) / len(train)
         # A label must be frequent in its own rows, and due as often in the others.
         due = min(new.max(initial=0) * min(1, 1 / ratio), absent.max(initial=0) * min(1, ratio))
-        differs = max(len(known), len(found)) <= _MOST_CLASSES and due >= _FREQUENT
+        differs = max(len(known), len(found)) <= MOST_CLASSES and due >= _FREQUENT
     if differs:
         raise mismatch_error(f"The rows of {name}", *(map(canonical, v) for v in (found, known)))
 
@@ -129,3 +160,8 @@ def too_many_error(values: list[Label], where: str) -> InputError:
         f"The labels in {where} take {len(values):,} values ({first_few(map(quote, values))}), "
         "not two. Mend them, check data.label, or name the positive ones with data.positive."
     )
+
+
+def _without_stop(value: Label) -> Label:
+    """Files in the style of C4.5, such as Adult's test file, end each row with a full stop."""
+    return value.removesuffix(".") if isinstance(value, str) else value

@@ -9,6 +9,7 @@ from distsgda.config.schema import FROM_PYTHON, DataConfig
 from distsgda.data import read_files
 from distsgda.data.checks import quote, room_for_datasets
 from distsgda.data.from_files import Files, Gather, source_from_files
+from distsgda.data.from_frames import as_files, encode_frames, holds_labels
 from distsgda.data.from_python import source_from_python
 from distsgda.data.holding_out import held_out
 from distsgda.data.named import HIGH_DIGITS, read_named
@@ -16,7 +17,9 @@ from distsgda.data.source import COMMON, FileContents, Source, Supplied
 from distsgda.data.synthetic import source_from_draw
 from distsgda.errors import InputError
 
-_FILE_SETTINGS = ("path", "test_path", "label", "features", "drop", "group", "site")
+_FILE_SETTINGS = ("path", "test_path", "label", "features", "drop", "group", "site", "sheet")
+_BY_USER = ("iid", "column")
+"""Under the default partition too, each user of a LEAF file is a worker."""
 
 
 def load(config: Config, supplied: Supplied, held: range, gather: Gather) -> Source:
@@ -31,10 +34,16 @@ def load(config: Config, supplied: Supplied, held: range, gather: Gather) -> Sou
                 "Leave workers unset."
             )
     if supplied.data is not None or supplied.shards is not None:
+        if holds_labels(config, supplied):
+            return _load_frames(config, supplied)
         room = min(gather(room_for_datasets(config.data)))
-        return source_from_python(config, supplied, len(held) / workers, room)
+        config, supplied, encoding = encode_frames(config, supplied)
+        source = source_from_python(config, supplied, len(held) / workers, room)
+        return replace(source, preprocessing=source.preprocessing | encoding)
     if supplied.draw:
         return source_from_draw(supplied.draw, config, workers)
+    if config.data.name == "file" and read_files.is_leaf(config.data):
+        return _load_users(config)
     if config.data.name == "file":
         return _load_files(config, workers, held, gather)
 
@@ -52,10 +61,15 @@ def count_workers(config: Config, supplied: Supplied) -> int | None:
     _check(config.data, supplied)
     if supplied.shards is not None:
         return len(supplied.shards)
+    if config.data.partition == "column" and holds_labels(config, supplied):
+        sites = as_files(config, supplied)[0][COMMON].sites
+        return len(sites.values) if sites else None
     if supplied.data is not None or supplied.draw or config.data.name != "file":
         return None
+    if read_files.is_leaf(config.data):
+        return read_files.count_sites(config) if config.data.partition in _BY_USER else None
     if config.data.partition == "column":
-        return read_files.count_sites(config.data)
+        return read_files.count_sites(config)
     return read_files.count_files(config.data.path)
 
 
@@ -81,6 +95,36 @@ def _load_files(config: Config, workers: int, held: range, gather: Gather) -> So
     name = f"{workers} files" if private else Path(train[COMMON].name).name
     train, validation = _split(train, data, "validation")
     return source_from_files(config, name, train, test, validation, gather if private else None)
+
+
+def _load_users(config: Config) -> Source:
+    """LEAF's files, which every process reads."""
+    if config.data.partition in _BY_USER:
+        config = replace(config, data=replace(config.data, partition="column"))
+    data = config.data
+    train = {COMMON: read_files.read_users(data.path, config)}
+    if data.test_path is None:
+        train, test = _split(train, data, "test")
+    else:
+        test = {COMMON: read_files.read_users(data.test_path, config)}
+    train, validation = _split(train, data, "validation")
+    return source_from_files(config, Path(train[COMMON].name).name, train, test, validation)
+
+
+def _load_frames(config: Config, supplied: Supplied) -> Source:
+    """DataFrames that hold their labels, which go the way of files. Every process has them all."""
+    train, test, validation = as_files(config, supplied)
+    if config.data.partition == "column" and config.data.site is None:
+        raise InputError("data.partition=column needs a column. Name it with data.site.")
+    if test:
+        config = replace(config, data=replace(config.data, test_path="test_data"))
+        _check_groups_apart((file, test[COMMON]) for file in train.values())
+    else:
+        train, test = _split(train, config.data, "test")
+    if not validation:
+        train, validation = _split(train, config.data, "validation")
+    source = source_from_files(config, "supplied data", train, test, validation)
+    return replace(source, private=False)
 
 
 def _split(whole: Files, data: DataConfig, purpose: str) -> tuple[Files, Files]:

@@ -1,7 +1,8 @@
-"""The named sets: digits, w5a and MNIST."""
+"""The named sets: digits, w5a, MNIST and Adult."""
 
 import gzip
 import importlib.util
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,15 @@ HIGH_DIGITS = [5, 6, 7, 8, 9]
 
 _W5A_URL = "https://www.csie.ntu.edu.tw/~cjlin/libsvmtools/datasets/binary/"
 _MNIST_URL = "https://ossci-datasets.s3.amazonaws.com/mnist/"
+_ADULT_URL = "https://archive.ics.uci.edu/ml/machine-learning-databases/adult/"
+_ADULT_COLUMNS = (
+    *("age", "workclass", "fnlwgt", "education", "education-num", "marital-status", "occupation"),
+    *("relationship", "race", "sex", "capital-gain", "capital-loss", "hours-per-week"),
+    *("native-country", "income"),
+)
 _SHA256 = {
+    "adult.data": "5b00264637dbfec36bdeaab5676b0b309ff9eb788d63554ca0a249491c86603d",
+    "adult.test": "a2a9044bc167a35b2361efbabec64e89d69ce82d9790d2980119aac5fd7e9c05",
     "w5a": "50599ff799c35726061b747912c106ee1b084280411c086f10e5adb3487c3993",
     "w5a.t": "be5e85b5fd51e11c4446ab8dadaee5879c2fead6ca5f2c56c588216279f90ce7",
     "train-images": "440fcabf73cc546fa21475e81ea370265605f56be210a4024d2ca8f203523609",
@@ -31,7 +40,20 @@ def read_named(data: DataConfig) -> tuple[FileContents, FileContents | None]:
         return _w5a(data.root, "w5a"), _w5a(data.root, "w5a.t")
     if data.name == "mnist":
         return _mnist(data.root, "train"), _mnist(data.root, "t10k")
+    if data.name == "adult":
+        return _adult(data, "adult.data"), _adult(data, "adult.test")
     return _digits(), None
+
+
+def _adult(data: DataConfig, name: str) -> FileContents:
+    """A file of the Adult census set (Becker and Kohavi 1996, CC BY 4.0), which has no header."""
+    from distsgda.data.read_tables import contents_of, read_frame
+
+    path = fetch(data.root, f"adult/{name}", _ADULT_URL + name, _SHA256[name])
+    frame = read_frame(path, "csv", DataConfig(header=False, delimiter="comma", encoding="ascii"))
+    columns = dict(zip(_ADULT_COLUMNS, frame.columns.values(), strict=True))
+    frame = replace(frame, columns=columns, remarks=())
+    return contents_of(frame, replace(data, label="income"), True)
 
 
 def _digits() -> FileContents:

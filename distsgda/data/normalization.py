@@ -13,8 +13,9 @@ import torch
 from numpy.typing import NDArray
 
 from distsgda.data.checks import first_unusable
+from distsgda.data.encoding import Column, Encoding
 from distsgda.data.facts import DataFacts
-from distsgda.data.python_objects import in_order
+from distsgda.data.python_objects import column_names, in_order
 from distsgda.data.rows import NO_ROWS, Matrix, Table, is_sparse
 from distsgda.errors import InputError
 
@@ -136,6 +137,8 @@ def prepare(preprocessing: dict[str, Any], raw: Any) -> torch.Tensor:
     if "width" not in preprocessing:
         raise InputError("This run's data was no table of features: pass rows to the model as is.")
     scaling = Scaling(**{field.name: preprocessing[field.name] for field in fields(Scaling)})
+    if "encoding" in preprocessing:
+        raw = encoded(preprocessing["encoding"], raw, "the DataFrame")
     rows = _raw_matrix(raw, preprocessing.get("features"), scaling.width)
     if cell := first_unusable(rows, scaling.dtype):
         raise InputError(f"Row {cell[0]} has a missing or infinite value: fill it or leave it out.")
@@ -145,6 +148,28 @@ def prepare(preprocessing: dict[str, Any], raw: Any) -> torch.Tensor:
     entries = rows.tocoo()
     places = torch.from_numpy(np.stack(entries.coords))
     return torch.sparse_coo_tensor(places, entries.data, entries.shape, check_invariants=True)
+
+
+def encoded(stored: dict[str, Any], raw: Any, name: str) -> Matrix:
+    """Raw rows as features before scaling, under the `encoding` of a run's `preprocessing`."""
+    encoding = Encoding.from_json(stored)
+    names = encoding.columns
+    if column_names(raw):
+        raw = in_order(raw, names, name)
+    else:
+        raw = raw.toarray() if is_sparse(raw) else raw
+        # NumPy would turn the numbers of a list with text into text.
+        raw = np.atleast_2d(np.asarray(raw, object if isinstance(raw, list | tuple) else None))
+        raw = raw.reshape(len(raw), np.prod(raw.shape[1:]))
+    if raw.shape[1] != len(names):
+        raise InputError(f"The rows have {raw.shape[1]} columns, and the run read {len(names)}.")
+    if isinstance(raw, np.ndarray) and raw.dtype.kind in "biuf" and not stored["missing"]:
+        table = {key: Column(raw[:, place].astype(float)) for place, key in enumerate(names)}
+    else:
+        from distsgda.data.cells import parse_again
+
+        table = parse_again(raw, names, stored)
+    return encoding.expanded(encoding.coded(table, len(raw), name))
 
 
 class ColumnSizes(NamedTuple):

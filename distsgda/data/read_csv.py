@@ -1,274 +1,299 @@
-"""Reading CSV, TSV and Parquet files, and finding their label, group, site and feature columns.
+"""Finding the table in a text file or a sheet: its delimiter, its header, and notes around it.
 
-Importing this module loads pyarrow, so `read_files` does that only for such a file.
+CleverCSV finds the delimiter and Arrow splits the lines. The rules here judge a row by whether
+it has numbers in the columns where the other rows do.
 """
 
+import csv
+import io
+import itertools
 import re
 from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from distsgda.config.schema import DataConfig, listed
-from distsgda.data.checks import first_few, open_bytes, quote, require_room, require_text_room
-from distsgda.data.labels import MISSING, NUMBER, Categories, canonical
-from distsgda.data.source import FileContents
+from distsgda.data.cells import Frame, is_blank, is_number, unique_names
+from distsgda.data.checks import open_bytes, quote, require_text_room
+from distsgda.data.labels import MISSING, USUAL_LABELS
+from distsgda.data.source import NO_HEADER
 from distsgda.errors import InputError
 
-Frame = dict[str, pa.ChunkedArray]
+Row = list[str]
 
-_USUAL_LABELS = ("label", "target", "class", "y")
-# What pandas and R call the index that they write beside the data.
-_INDEX_NAMES = ("", "Unnamed: 0")
-_SHORTEST_COUNTER = 8
-_SHORTEST_ID = 50
 _DELIMITERS = {"comma": ",", "semicolon": ";", "tab": "\t", "pipe": "|", "space": " "}
-_TITLE = "If a title stands above the header, set data.skip_rows to the number of lines before it."
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+HEAD_ROWS = 400
+"""The header is looked for among so many rows."""
+_SAMPLE_CHARACTERS, _TYPED_CELLS = 2**16, 2**16
+_MOST_NOTES = 1000
+_TOTAL = re.compile(r"(?i)(grand |sub)?(totals?|sum|mean|average|median)\W*")
 
 
-def read_table(path: Path, kind: str, data: DataConfig, training: bool) -> FileContents:
-    """A table's contents. A test file may lack the group, site and dropped columns."""
-    frame = _read_frame(path, kind, data)
-    label = _label_column(frame, path, data)
-    roles = {key: _named(frame, path, data, key, training) for key in ("group", "site", "drop")}
-    taken = {label, *(name for names in roles.values() for name in names)}
-    names = _named(frame, path, data, "features")
-    if clash := taken.intersection(names):
-        raise InputError(f"The column {min(clash)!r} has another use. Take it off data.features.")
-    names = names or [name for name in frame if name not in taken and name not in _INDEX_NAMES]
-
-    features = np.empty((len(frame[label]), len(names)))
-    for place, name in enumerate(names):
-        features[:, place] = values = _numbers(frame.pop(name), name, path, data)
-        if training and data.features is None:
-            _check_not_a_counter(values, name, path)
-    groups, sites = (_ids(frame, roles[key], path, key) for key in ("group", "site"))
-    return FileContents(str(path), features, _categories(frame[label]), names, groups, sites)
-
-
-def count_sites(path: Path, kind: str, data: DataConfig) -> int | None:
-    """The number of values in the `data.site` column."""
-    frame = _read_frame(path, kind, data)
-    sites = _ids(frame, _named(frame, path, data, "site"), path, "site")
-    return len(sites.values) if sites else None
-
-
-def _named(frame: Frame, path: Path, data: DataConfig, key: str, needed: bool = True) -> list[str]:
-    """The columns that a setting names. Letter case counts only where it tells two apart."""
-    known = {name.casefold(): name for name in frame} | {name: name for name in frame}
-    names = []
-    for wanted in (str(name).strip() for name in listed(getattr(data, key))):
-        if (name := known.get(wanted, known.get(wanted.casefold()))) is not None:
-            names.append(name)
-        elif needed:
-            raise InputError(f"{path} has no column {wanted!r}. {_choose_from(frame, key)}")
-    if len(names) > 1 and key not in ("drop", "features"):
-        raise InputError(f"data.{key} takes one column, not {len(names)}.")
-    return list(dict.fromkeys(names))
-
-
-def _label_column(frame: Frame, path: Path, data: DataConfig) -> str:
-    names = _named(frame, path, data, "label")
-    names = names or [name for name in frame if name.casefold() in _USUAL_LABELS]
-    if len(names) != 1:
-        raise InputError(
-            f"It is unclear where {path} has its labels. {_choose_from(frame, 'label')}"
-        )
-    return names[0]
-
-
-def _choose_from(frame: Frame, key: str) -> str:
-    return (
-        f"Set data.{key} to one of {first_few(map(quote, frame))}. If these are not the column "
-        "names, set data.skip_rows or data.header=false."
-    )
-
-
-def _categories(column: pa.ChunkedArray) -> Categories:
-    if pa.types.is_dictionary(column.type):
-        column = column.cast(column.type.value_type)
-    spellings = column.unique()
-    return Categories.spelled(spellings.to_pylist(), pc.index_in(column, spellings).to_numpy())
-
-
-def _ids(frame: Frame, names: list[str], path: Path, key: str) -> Categories | None:
-    if not names:
-        return None
-    ids = _categories(frame[names[0]])
-    if (missing := ids.among([""])).any():
-        raise InputError(
-            f"{path}, data row {missing.argmax() + 1}: the {key} column {names[0]!r} is empty. "
-            "Fill it in or remove the row."
-        )
-    return ids
-
-
-def _numbers(column: pa.ChunkedArray, name: str, path: Path, data: DataConfig) -> Any:
-    """A column as floats. Empty cells are NaN, which is refused later as in every format."""
-    kinds = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean)
-    if any(is_kind(column.type) for is_kind in (*kinds, pa.types.is_null)):
-        return column.cast(pa.float64(), safe=False).to_numpy()
-    remedy = "Write it as plain numbers, or add it to data.drop."
-    pattern = NUMBER.pattern.replace(r"\.", ",") if data.decimal == "comma" else NUMBER.pattern
-    row = -1
-    if _is_text(column):
-        row = pc.index(pc.match_substring_regex(column, f"(?i)^ *{pattern} *$"), False).as_py()
-    if row < 0:
-        raise InputError(f"{path}: the column {name!r} holds {column.type}, not numbers. {remedy}")
-    cell = column[row].as_py()
-    if canonical(cell) in MISSING:
-        remedy = "Fill it in, remove the row, or add the column to data.drop."
-    elif {",", "."} & set(cell) and NUMBER.fullmatch(re.sub(r"[\s,.]", "", cell)):
-        remedy = "Set data.decimal to comma or point, and remove any thousands separators."
-    raise InputError(
-        f"{path}, data row {row + 1}: the column {name!r} holds the text {quote(cell)}. {remedy}"
-    )
-
-
-def _check_not_a_counter(values: Any, name: str, path: Path) -> None:
-    """Refuse row numbers as a feature: in a file sorted by label, they would predict it."""
-    steps = np.diff(values)
-    counts = len(values) >= _SHORTEST_COUNTER and (steps == 1).all()
-    skips = len(values) >= _SHORTEST_ID and (steps >= 1).all() and (steps % 1 == 0).all()
-    if counts or skips:
-        raise InputError(
-            f"The column {name!r} of {path} only counts the rows, as an id does. Add it to "
-            "data.drop, or list it in data.features if it is a feature."
-        )
-
-
-def _read_frame(path: Path, kind: str, data: DataConfig) -> Frame:
-    """The columns by name, without blank rows and without blank columns that have no name."""
-    table = _read_parquet(path, data) if kind == "parquet" else _read_text(path, kind, data)
-    blank = np.ones(table.num_rows, bool)
-    for column in table.columns:
-        if blank.any():
-            blank &= _is_blank(column)
-    if blank.all():
-        raise InputError(f"{path} has no rows below its header. Check the file.")
-    table = table.filter(~blank) if blank.any() else table
-
-    pairs = [
-        (name.strip(), column)
-        for name, column in zip(table.column_names, table.columns, strict=True)
-        if name.strip() or not _is_blank(column).all()
-    ]
-    names = [name for name, _ in pairs]
-    if "" in names[1:]:
-        raise InputError(f"{path} has a column without a name. {_TITLE} Otherwise name it.")
-    if kind != "parquet" and _is_data(names):
-        raise InputError(
-            f"The first line of {path} holds numbers, not column names. Set data.header=false; "
-            "the columns are then called 0, 1, 2, …"
-        )
-    if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        raise InputError(f"{path} has two columns called {quote(repeated[0])}. Rename one.")
-    return dict(pairs)
-
-
-def _is_text(column: pa.ChunkedArray) -> bool:
-    return bool(pa.types.is_string(column.type) or pa.types.is_large_string(column.type))
-
-
-def _is_blank(column: pa.ChunkedArray) -> NDArray[np.bool_]:
-    import pyarrow.compute as pc
-
-    blank = pc.equal(pc.utf8_trim_whitespace(column), "") if _is_text(column) else column.is_null()
-    return np.asarray(blank.fill_null(True))
-
-
-def _is_data(names: list[str]) -> bool:
-    """Whether a header is a row of data. Rising numbers (years, wavelengths) count as names."""
-    numbers = [value for value in map(canonical, names) if not isinstance(value, str)]
-    return 2 * len(numbers) >= len(names) and numbers != sorted(set(numbers))
-
-
-def _read_parquet(path: Path, data: DataConfig) -> pa.Table:
-    import pyarrow.parquet
-
-    with pyarrow.parquet.ParquetFile(path) as file:
-        _require_parquet_room(path, file.metadata, data)
-        table = file.read()
-    # The file says which columns were pandas' index. They count only where a setting names them.
-    index = (table.schema.pandas_metadata or {}).get("index_columns", [])
-    settings = (data.label, data.features, data.drop, data.group, data.site)
-    named = [str(name).casefold() for setting in settings for name in listed(setting)]
-    return table.drop_columns(
-        [n for n in table.column_names if n in index and n.casefold() not in named]
-    )
-
-
-def _require_parquet_room(path: Path, metadata: Any, data: DataConfig) -> None:
-    """Refuse a file that is too large. Repeated text is sized from its dictionary."""
-    import pyarrow.compute as pc
-    import pyarrow.parquet
-
-    groups = map(metadata.row_group, range(metadata.num_row_groups))
-    chunks = [group.column(place) for group in groups for place in range(group.num_columns)]
-    values = sum(chunk.num_values for chunk in chunks)
-    size = sum(chunk.total_uncompressed_size for chunk in chunks)
-    leaves = [metadata.schema.column(place) for place in range(metadata.num_columns)]
-    size += metadata.num_rows * sum(max(0, leaf.length) for leaf in leaves)
-    require_room(path, values, data, size)
-    texts = [leaf.path for leaf in leaves if leaf.physical_type == "BYTE_ARRAY"]
-    with pyarrow.parquet.ParquetFile(path, read_dictionary=texts) as file:
-        for column in file.read(texts).columns if texts else []:
-            for part in column.chunks if pa.types.is_dictionary(column.type) else []:
-                size += pc.sum(pc.binary_length(part.dictionary).take(part.indices)).as_py() or 0
-    require_room(path, values, data, 2 * size)
-
-
-def _read_text(path: Path, kind: str, data: DataConfig) -> pa.Table:
-    from pyarrow import csv
-
+def read_text(path: Path, data: DataConfig) -> str:
+    """A text file's content, less the lines that `data.skip_rows` counts."""
     require_text_room(path, data)
-    delimiter = _DELIMITERS[data.delimiter or ("tab" if kind == "tsv" else "comma")]
-    ragged = []
+    with open_bytes(path) as file:
+        content = file.read()
+    if data.encoding:
+        text = content.decode(data.encoding).removeprefix("\ufeff")
+    else:
+        from charset_normalizer import from_bytes
 
-    def on_ragged(row: Any) -> str:
-        if not row.text.strip(delimiter + " \t"):
-            return "skip"
-        ragged.append(row)
-        return "error"
+        # A table is no prose, so no amount of "mess" rules an encoding out.
+        best = from_bytes(content, cp_isolation=_ENCODINGS, threshold=100).best()
+        if best is None:
+            raise UnicodeError
+        text = str(best)
+    return _after_lines(text, data.skip_rows)
 
-    # Arrow rounds every decimal correctly, which pandas' quick parser does not.
-    # It gets no threads, since all the ranks of a host read at once.
-    read = csv.ReadOptions(
-        use_threads=False,
-        block_size=2**22,
-        skip_rows=data.skip_rows,
-        autogenerate_column_names=not data.header,
-        encoding=data.encoding,
-    )
-    parse = csv.ParseOptions(
-        delimiter=delimiter, newlines_in_values=True, invalid_row_handler=on_ragged
-    )
-    convert = csv.ConvertOptions(decimal_point="," if data.decimal == "comma" else ".")
-    convert.null_values = [*convert.null_values, " "]
+
+def read_csv(path: Path, kind: str, data: DataConfig) -> Frame:
+    """The table in a text file with delimiters."""
+    text, word = read_text(path, data), data.delimiter
+    if hint := re.match(r'"?sep=(.)"?[,;\t]*\s', text, re.IGNORECASE):
+        text = _after_lines(text, 1)
+    word = word or _word(hint[1] if hint else _sniff(text)) or ("tab" if kind == "tsv" else "comma")
+    delimiter = _DELIMITERS[word]
+    if word == "space":  # Columns may be aligned.
+        text = re.sub(r'("[^"\n]*")|(?<![^\r\n])[ \t]+|[ \t]+(?![^\r\n])|( )[ \t]+', r"\1\2", text)
+    elif f'{delimiter} "' in text:  # Arrow takes a quote only at the very start of a field.
+        text = re.sub(rf'("[^"]*")|(\{delimiter}) +(?=")', r"\1\2", text)
+
+    reader = csv.reader(_lines(text), delimiter=delimiter)
+    rows, line_ends = [], [0]
     try:
-        with open_bytes(path) as file:
-            table = csv.read_csv(file, read, parse, convert)
-    except pa.ArrowInvalid:
-        if not ragged:
-            raise
-        row = ragged[0]
+        for row in itertools.islice(reader, HEAD_ROWS):
+            rows.append(row)
+            line_ends.append(reader.line_num)
+            if len(rows) > 20 and len(rows) * len(row) > _TYPED_CELLS:
+                break
+    except csv.Error as error:
+        raise ValueError(error) from None
+    head = Head.of(rows, data, str(path))
+    if head.width < 2:
         raise InputError(
-            f"{path}: the line {quote(row.text)} has {row.actual_columns} fields, and the first "
-            f"line {row.expected_columns}. {_advice(row.text, delimiter)}"
-        ) from None
-    if table.num_columns == 1:
-        header = table.column_names[0]
-        raise InputError(f"{path} has one column, {quote(header)}. {_advice(header, delimiter)}")
-    return table if data.header else table.rename_columns(list(map(str, range(table.num_columns))))
+            f"{path} has one column, {quote(next(filter(any, rows))[0])}. Set data.delimiter, "
+            "or data.format for another kind of file."
+        )
+    content = _after_lines(text, line_ends[head.start]).encode()
+    del text, reader
+    table, notes = _split(content, delimiter, head.width, path)
+    frame = head.frame(table, str(path), notes)
+    if word == "comma":
+        return replace(frame, decimal="point")
+    return replace(frame, remarks=(f"{word}s between fields", *frame.remarks))
 
 
-def _advice(line: str, delimiter: str) -> str:
-    for word in ("tab", "semicolon", "pipe"):
-        if _DELIMITERS[word] in line and _DELIMITERS[word] != delimiter:
-            decimal = " and data.decimal=comma" if "," in line else ""
-            return f"Set data.delimiter={word}{decimal}."
-    return f"{_TITLE} Otherwise mend the line, or set data.delimiter."
+@dataclass(frozen=True)
+class Head:
+    """What the first rows of a table show."""
+
+    width: int
+    numeric: list[int]
+    """The columns that mostly hold numbers."""
+    headers: list[Row]
+    """The rows of names. The first is the one to call the columns by."""
+    start: int
+    """The first row of data."""
+    skipped: int
+    """The rows above it that are not blank and gave no names."""
+
+    @classmethod
+    def of(cls, rows: list[Row], data: DataConfig, where: str) -> "Head":
+        """From the first rows, which may differ in length."""
+        rows = [[cell.strip() for cell in row] for row in rows]
+        filled = [row for row in rows if any(row) and not _is_comment(row)] or [*filter(any, rows)]
+        if not filled:
+            raise InputError(f"{where} has no rows. Check the file.")
+        lengths = Counter(len(row) for row in filled if len(row) > 1)
+        width = max(lengths, key=lambda length: (lengths[length], length), default=1)
+        body = [row for row in filled if len(row) == width]
+        kinds = zip(*(map(_kind, row) for row in body[len(body) // 2 :]), strict=True)
+        numeric = [i for i, k in enumerate(kinds) if k.count("number") > k.count("word")]
+        head = cls(width, numeric, [], 0, 0)
+
+        places = [place for place, row in enumerate(rows) if any(row)]
+        named = head._header(rows, places, body, data)
+        after = [place for place in places if named is None or place > named]
+        start = next((p for p in after if head._starts_data(rows[p], named is not None)), len(rows))
+        above = [place for place in places if place < start]
+        others = [p for p in above if p != named and head._could_name(rows[p])]
+        headers = [] if named is None else [rows[place] for place in (named, *others)]
+        return cls(width, numeric, headers, start, len(above) - bool(headers))
+
+    def frame(self, table: pa.Table, name: str, notes: int = 0) -> Frame:
+        """The rows from `start` on, with names, and without blank rows and the notes below."""
+        table = without_blank_rows(table)
+        while table.num_rows and notes < _MOST_NOTES and self._ends_in_note(table):
+            table, notes = table.slice(0, table.num_rows - 1), notes + 1
+        if not table.num_rows:
+            raise InputError(f"{name} has no rows below its header. Check the file.")
+
+        columns = table.columns
+        headers = [self._aligned(row, columns[-1]) for row in self.headers]
+        cells = list(zip(*headers, strict=True)) or [(str(place),) for place in range(self.width)]
+        names = unique_names(next(filter(None, each), "") for each in cells)
+        # A delimiter at the end of each line makes a column with no name and no content.
+        kept = [
+            place
+            for place, column in enumerate(columns)
+            if (headers and any(cells[place])) or not is_blank(column).all()
+        ]
+        aliases = {alias: names[place] for place in kept for alias in cells[place][1:] if alias}
+        remarks = [NO_HEADER] * (not headers)
+        for count, where in ((self.skipped, "above"), (notes, "below")):
+            remarks += [f"{count} line{'s' * (count > 1)} {where} the data left out"] * bool(count)
+        return Frame(name, {names[i]: columns[i] for i in kept}, aliases, remarks=tuple(remarks))
+
+    def _header(
+        self, rows: list[Row], places: list[int], body: list[Row], data: DataConfig
+    ) -> int | None:
+        """The row that names the label, or else the first full one if it reads as names."""
+        full = [place for place in places if self._could_name(rows[place])]
+        if data.header is False or not full:
+            return None
+        labels = {str(name).strip().casefold() for name in listed(data.label)} or {*USUAL_LABELS}
+        labels -= set(map(str, range(self.width)))
+
+        def recurs(row: Row, place: int) -> bool:
+            others = (other for other in body if other is not row and place < self.width)
+            return any(other[place] == row[place] != other[place - 1] for other in others)
+
+        for place in full:
+            row = rows[place]
+            if any(c.casefold() in labels and not recurs(row, i) for i, c in enumerate(row)):
+                return place
+            if self._starts_data(row, True) and not self._count(row, "word"):
+                break
+        full = [place for place in full if not _is_comment(rows[place])] or full
+        row = rows[full[0]]
+        numbers = [cell for cell in row if cell]
+        is_numbered = numbers in ([str(i + k) for i in range(len(numbers))] for k in (0, 1))
+        if self.numeric:
+            has_names = self._count(row, "word") > 0
+        else:
+            has_names = not any(recurs(row, place) for place in range(len(row)))
+        return full[0] if data.header or is_numbered or has_names else None
+
+    def _could_name(self, row: Row) -> bool:
+        """Whether a row has about the table's width, and more in it than a title has."""
+        length = max(place + 1 for place, cell in enumerate(row) if cell)
+        return length <= self.width + 1 <= len(row) + 1 + (self.width > 2) and (
+            sum(map(bool, row)) >= min(self.width, max(2, (len(self.numeric) + 1) // 2))
+        )
+
+    def _count(self, row: Row, kind: str) -> int:
+        return sum(_kind(row[place]) == kind for place in self.numeric if place < len(row))
+
+    def _is_remark(self, row: Row) -> bool:
+        """Whether a row has text and no number where the numbers belong, as units and notes do."""
+        is_alone = sum(map(bool, row)) == 1 and _kind(row[0]) == "word"
+        return not self._count(row, "number") and (is_alone or self._count(row, "word") > 0)
+
+    def _starts_data(self, row: Row, is_below_header: bool) -> bool:
+        if len(row) != self.width:  # Below the header it is a faulty row, and is refused later.
+            return is_below_header and not _is_comment(row) and self._count(row, "number") > 0
+        return not self._is_remark(row)
+
+    def _ends_in_note(self, table: pa.Table) -> bool:
+        """Whether the last row is a note, or holds totals."""
+        row = [column[-1].as_py().strip() for column in table.columns]
+        place, first = next((place, cell) for place, cell in enumerate(row) if cell)
+        is_heading = place in self.numeric and first.replace(" ", "").rstrip(":").isalpha()
+        is_total = _kind(first) == "word" and (is_heading or _TOTAL.fullmatch(first))
+        if not is_total and not self._is_remark(row):
+            return False
+        column = table.column(place)
+        return bool(pc.sum(pc.equal(column, column[-1])).as_py() == 1)
+
+    def _aligned(self, row: Row, last: pa.ChunkedArray) -> Row:
+        """A header as wide as the table. R writes no name above its row names."""
+        lacks_first = len(row) == self.width - 1 and not is_blank(last).all()
+        return ([""] * lacks_first + row + [""])[: self.width]
+
+
+def without_blank_rows(table: pa.Table) -> pa.Table:
+    """The rows that have something in them."""
+    blank = None
+    for column in table.columns:
+        blank = is_blank(column) if blank is None else blank & is_blank(column)
+        if not blank.any():
+            return table
+    return table if blank is None else table.filter(~blank)
+
+
+def _kind(cell: str) -> str:
+    return "missing" if cell.casefold() in MISSING else "number" if is_number(cell) else "word"
+
+
+def _is_comment(row: Row) -> bool:
+    return row[0].startswith("#")
+
+
+def _lines(text: str) -> Iterator[str]:
+    return (line[0] for line in re.finditer(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+", text))
+
+
+def _after_lines(text: str, count: int) -> str:
+    return text[sum(map(len, itertools.islice(_lines(text), count))) :]
+
+
+def _word(delimiter: str | None) -> str | None:
+    return next((word for word, mark in _DELIMITERS.items() if mark == delimiter), None)
+
+
+def _sniff(text: str) -> str | None:
+    import clevercsv
+
+    lines = io.StringIO(text[:_SAMPLE_CHARACTERS], None).readlines()[:HEAD_ROWS]
+    sample = "".join(lines[:-1] or lines)
+    # Aligned columns have runs of spaces, which stand for one.
+    sample = re.sub(r"(?m)^ +| +$|( ) +", r"\1", sample)
+    try:
+        dialect = clevercsv.Sniffer().sniff(sample, list(_DELIMITERS.values()))
+    except clevercsv.Error as error:
+        raise ValueError(error) from None
+    return dialect.delimiter if dialect else None
+
+
+def _split(content: bytes, delimiter: str, width: int, path: Path) -> tuple[pa.Table, int]:
+    """The cells as text, and the number of lines of another width at the end."""
+    import pyarrow.csv
+
+    names = [str(place) for place in range(width)]
+    skipped, odd = 0, list[tuple[int, Any]]()
+
+    def on_odd_line(line: Any) -> str:
+        nonlocal skipped
+        skipped += 1
+        if line.text.strip(delimiter + " \t\x1a") and not line.text.startswith("#"):
+            odd.append((line.number - skipped, line))
+        return "skip" if len(odd) <= _MOST_NOTES else "error"
+
+    # Arrow gets no threads, since all the ranks of a host read at once.
+    read = pyarrow.csv.ReadOptions(use_threads=False, block_size=2**22, column_names=names)
+    parse = pyarrow.csv.ParseOptions(
+        delimiter=delimiter, newlines_in_values=True, invalid_row_handler=on_odd_line
+    )
+    convert = pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()))
+    try:
+        table = pyarrow.csv.read_csv(pa.BufferReader(content or b"\n"), read, parse, convert)
+    except pa.ArrowInvalid:
+        if len(odd) <= _MOST_NOTES:
+            raise
+        table = None
+    for rows_before, line in odd:
+        is_last = table is not None and not without_blank_rows(table.slice(rows_before)).num_rows
+        # An open quote swallows the lines after it, and a number starts a row that was cut off.
+        if not is_last or "\n" in line.text or is_number(line.text.split(delimiter)[0]):
+            raise InputError(
+                f"{path}: the line {quote(line.text)} has {line.actual_columns} fields, and most "
+                f"others have {width}. Mend or remove the line, or set data.delimiter."
+            )
+    return table, len(odd)

@@ -1,4 +1,4 @@
-"""Finding users' data files and reading them: LIBSVM and npz here, and tables by `read_csv`."""
+"""Finding users' data files and reading them: LIBSVM and npz here, and others by their modules."""
 
 import glob
 import io
@@ -26,12 +26,21 @@ from distsgda.data.checks import (
     require_text_room,
 )
 from distsgda.data.labels import MISSING, Categories
+from distsgda.data.read_leaf import joined, read_leaf
 from distsgda.data.source import COMMON, FileContents
 from distsgda.errors import InputError
 
 _WORKER = "{worker}"
-_FORMATS = {".csv": "csv", ".tsv": "tsv", ".parquet": "parquet", ".pq": "parquet", ".npz": "npz"}
-_TABLES = ("csv", "tsv", "parquet")
+_FORMATS = {
+    **{f".{kind}": kind for kind in ("csv", "tsv", "parquet", "xlsx", "arff", "npz", "libsvm")},
+    **dict.fromkeys((".xls", ".xlsm", ".ods"), "xlsx"),
+    ".pq": "parquet",
+    ".json": "leaf",
+    ".svm": "libsvm",
+}
+_TABLES = ("csv", "tsv", "parquet", "xlsx", "arff")
+_LIBSVM_LINE = re.compile(r"\s*[-+\d.eE]+(\s+qid:\S+)?\s+\d+:[^\s:]+(\s+\d+:\S*.*|\s*(#.*)?)")
+_SNIFFED_BYTES = 2**16
 
 
 def read(path: Path, config: Config, training: bool) -> FileContents:
@@ -39,13 +48,23 @@ def read(path: Path, config: Config, training: bool) -> FileContents:
     kind = _format(path, config.data)
     with _explained(path, kind):
         if kind in _TABLES:
-            from distsgda.data import read_csv
+            from distsgda.data.read_tables import contents_of, read_frame
 
-            contents = read_csv.read_table(path, kind, config.data, training)
-        else:
-            contents = (_read_npz if kind == "npz" else _read_libsvm)(path, config.data)
+            return contents_of(read_frame(path, kind, config.data), config.data, training)
+        readers = {"npz": _read_npz, "leaf": read_leaf, "libsvm": _read_libsvm}
+        contents = readers[kind](path, config.data)
     _check_values(contents, config.dtype)
     return contents
+
+
+def is_leaf(data: DataConfig) -> bool:
+    """Whether `data.path` names LEAF's files, whose users are the workers."""
+    return _WORKER not in str(data.path) and _declared(_expand(data.path)[0], data) == "leaf"
+
+
+def read_users(setting: Any, config: Config) -> FileContents:
+    """All of the LEAF files that a path setting names, as one."""
+    return joined([read(path, config, True) for path in _expand(setting)])
 
 
 def locate(setting: Any, key: str, workers: int, held: range) -> dict[int, Path]:
@@ -80,16 +99,14 @@ def count_files(setting: Any) -> int | None:
     return len(_expand(setting))
 
 
-def count_sites(data: DataConfig) -> int | None:
-    """The number of values in the `data.site` column, if there is one file."""
-    if is_per_worker(data.path):
-        return None
-    from distsgda.data import read_csv
-
-    path = _path(data.path)
-    kind = _format(path, data)
-    with _explained(path, kind):
-        return read_csv.count_sites(path, kind, data)
+def count_sites(config: Config) -> int | None:
+    """The number of LEAF's users, or of values in the `data.site` column if there is one file."""
+    data = config.data
+    if is_leaf(data):
+        sites = read_users(data.path, config).sites
+    else:
+        sites = None if is_per_worker(data.path) else read(_path(data.path), config, True).sites
+    return len(sites.values) if sites else None
 
 
 class _Lines(io.RawIOBase):
@@ -111,6 +128,8 @@ def _path(setting: Any) -> Path:
 def _expand(setting: Any) -> list[Path]:
     if isinstance(setting, list | tuple):
         return [_path(entry) for entry in setting]
+    if not is_per_worker(setting):
+        return [_path(setting)]
     names = glob.glob(str(_path(setting)))  # noqa: PTH207 (Path.glob takes no absolute pattern)
     if not names:
         raise InputError(f"No file matches {setting}. Check the pattern.")
@@ -119,10 +138,23 @@ def _expand(setting: Any) -> list[Path]:
     return [Path(name) for name in names]
 
 
-def _format(path: Path, data: DataConfig) -> str:
+def _declared(path: Path, data: DataConfig) -> str | None:
     plain = path.with_suffix("") if path.suffix.lower() in COMPRESSED else path
-    kind = data.format or _FORMATS.get(plain.suffix.lower(), "libsvm")
-    needs_table = ["drop", "group", "site"] + ["label", "features"] * (kind == "libsvm")
+    return data.format or _FORMATS.get(plain.suffix.lower())
+
+
+def _is_libsvm(path: Path, data: DataConfig) -> bool:
+    """Whether the file starts with a line of LIBSVM, or with nothing that could be a table."""
+    with _explained(path, "text"), open_bytes(path) as file:
+        start = file.read(_SNIFFED_BYTES).decode(data.encoding or "utf-8-sig", "replace")
+    lines = [line for line in start.splitlines() if not line.startswith("#")]
+    has_fields = any(re.search(r"\S[\s,;|]+\S", line) for line in lines)
+    return not has_fields or any(map(_LIBSVM_LINE.fullmatch, lines))
+
+
+def _format(path: Path, data: DataConfig) -> str:
+    kind = _declared(path, data) or ("libsvm" if _is_libsvm(path, data) else "csv")
+    needs_table = ["drop", "group", "site", "categorical"] + ["label", "features"] * (kind != "npz")
     for key in needs_table:
         if kind not in _TABLES and listed(getattr(data, key)):
             raise InputError(
@@ -146,8 +178,8 @@ def _explained(path: Path, kind: str) -> Iterator[None]:
         raise
     except UnicodeError:
         raise InputError(
-            f"{path} is not {kind} text in the encoding that data.encoding names. Set that "
-            "(cp1252 and utf-16 are usual on Windows), or data.format. Save a workbook as CSV."
+            f"Cannot read {path} as {kind} text. Set data.encoding to its encoding, such as cp1251 "
+            "or shift_jis, or data.format for another kind of file."
         ) from None
     except (OSError, EOFError, ValueError, zlib.error, zipfile.BadZipFile) as error:
         raise InputError(
@@ -157,16 +189,14 @@ def _explained(path: Path, kind: str) -> Iterator[None]:
 
 
 def _check_values(contents: FileContents, dtype: str) -> None:
-    name, (rows, width) = contents.name, contents.features.shape
+    name, rows = contents.name, contents.features.shape[0]
     if not rows or not contents.features.size:
         raise InputError(f"{name} has no {'features' if rows else 'rows'}. Check the file.")
     if cell := first_unusable(contents.features, dtype):
         row, column = cell
-        where = f"column {contents.columns[column]!r}" if contents.columns else f"feature {column}"
-        other = ", or add the column to data.drop" if contents.columns and width > 1 else ""
         raise InputError(
-            f"{name}, data row {row + 1}: {where} is missing, infinite or too large for {dtype}. "
-            f"Fill it in or remove the row{other}."
+            f"{name}, data row {row + 1}: feature {column} is missing, infinite or too large for "
+            f"{dtype}. Fill it in or remove the row."
         )
     if (missing := contents.labels.among(MISSING)).any():
         raise InputError(
@@ -180,7 +210,7 @@ def _read_libsvm(path: Path, data: DataConfig) -> FileContents:
     import scipy.sparse
     from sklearn.datasets import load_svmlight_file
 
-    with io.TextIOWrapper(open_bytes(path), data.encoding) as text:
+    with io.TextIOWrapper(open_bytes(path), data.encoding or "utf-8-sig") as text:
         lines = _Lines(text, data.skip_rows)
         try:
             features, labels = load_svmlight_file(lines, zero_based=True)

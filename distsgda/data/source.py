@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from distsgda.data.encoding import Column, Encoding
 from distsgda.data.facts import DataFacts
 from distsgda.data.labels import Categories
 from distsgda.data.rows import Batch, Indices, Matrix, Table
@@ -15,6 +16,8 @@ Draw = Callable[[np.random.Generator, int, int], Batch]
 
 COMMON = -1
 """In place of a worker, the key of a file that every process reads."""
+NO_HEADER = "no header"
+"""The remark on a table whose columns go by their places."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,13 @@ class FileContents:
     """The value of the brightest pixel."""
     subset: Indices | None = None
     """The rows that a split left in this part. None is all of them."""
+    cells: dict[str, Column] | None = None
+    """A table's columns, until `encoding` has made `features` of them."""
+    decimal: str | None = None
+    remarks: tuple[str, ...] = ()
+    """How a table was read, without any of its content."""
+    encoding: Encoding | None = None
+    """With one, `features` has a category's place where the model gets a feature for each."""
 
     @property
     def rows(self) -> Indices:
@@ -152,4 +162,6 @@ def describe(name: str, rows: int, facts: DataFacts) -> str:
         text += f" × {facts.features:,} {'sparse ' if facts.sparse else ''}features"
     if facts.positive_rate is not None:
         text += f", {facts.positive_rate:.1%} positive"
+    if facts.classes:
+        text += f", {facts.classes:,} classes"
     return text

@@ -26,6 +26,8 @@ INCIDENTAL = LOCAL | {
     *("timeout", "checkpoints", "checkpoint_every", "checkpoint_seconds"),
 }
 """The settings that may differ between the attempts at one run."""
+_USUAL = {"data.decimal": "point", "data.encoding": "utf-8-sig", "data.header": True}
+"""What these count as where they are found from the file. The data's digest covers the outcome."""
 DIGESTS = {
     "data": "its data differs",
     "graph": "its graph differs",
@@ -37,7 +39,8 @@ DIGESTS = {
 
 def settings_of(config: Config) -> dict[str, Any]:
     """A run's settings by their dotted names."""
-    return dict(flatten(asdict(config)))
+    settings = dict(flatten(asdict(config)))
+    return settings | {key: usual for key, usual in _USUAL.items() if settings[key] is None}
 
 
 def folder_name(config: Config, identity: Mapping[str, Any]) -> str:
