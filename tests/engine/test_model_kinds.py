@@ -5,8 +5,9 @@ import pytest
 import torch
 from model_zoo import PLAIN_ONLY, RANDOM, TRACEABLE, assert_right, assert_twins_equal
 from support import assert_same_metrics, on_ranks
+from torch import nn
 
-from distsgda import InputError
+from distsgda import InputError, Problem
 
 
 @pytest.mark.parametrize("kind", TRACEABLE)
@@ -22,13 +23,40 @@ def test_float32_kernels_keep_twins_equal(kind):
     problem = zoo.build(kind)
     result = zoo.train(problem, dtype="float32")
     assert_right(result, zoo.plain_loop(problem), 1e-4)
-    assert (result.summary["layout"]["engine"] == "loop") == (kind is zoo.lstm)
+    assert result.summary["layout"]["engine"] != "loop"
+
+
+@pytest.mark.parametrize("kind", zoo.UNSTACKABLE)
+def test_what_cannot_be_stacked_runs_in_place(kind):
+    problem = zoo.build(kind)
+    result = zoo.train(problem)
+    assert result.summary["layout"]["engine"] == "inplace"
+    assert_right(result, zoo.plain_loop(problem))
+
+
+def test_a_traced_mask_may_select_any_number_of_rows_or_none():
+    problem, settings = zoo.build(zoo.masked_pairs), {"batch_size": 3, "rounds": 5, "lr": 0.02}
+    expected = zoo.train(problem, engine="loop", **settings).tensors
+    assert_right(zoo.train(problem, engine="inplace", **settings), expected)
 
 
 def test_compiled_batch_norm_constants_and_state_agree_with_the_loop_engine():
     problem, scale = zoo.build(zoo.batch_norm), torch.linspace(1, 2, 16, dtype=torch.float64)
     problem.loss = lambda x, y, batch: zoo.versus(x, y, batch | {"rows": batch["rows"] / scale})
     settings = {"algorithm": "optimistic"}
+    expected = zoo.train(problem, engine="loop", **settings).tensors
+    assert_right(zoo.train(problem, engine="compiled", **settings), expected)
+
+
+@pytest.mark.slow
+def test_a_gradient_penalty_on_wide_rows_compiles():
+    def loss(x, y, batch):
+        rows = x(batch["rows"]).detach().requires_grad_()
+        (slope,) = torch.autograd.grad(y(rows).sum(), rows, create_graph=True)
+        return y(x(batch["rows"])).mean() - (slope.norm(dim=1) - 1).square().mean()
+
+    critic = nn.Sequential(nn.Linear(32, 32), nn.LeakyReLU(), nn.Linear(32, 1))
+    problem, settings = Problem(nn.Linear(16, 32), critic, loss), {"batch_size": 16}
     expected = zoo.train(problem, engine="loop", **settings).tensors
     assert_right(zoo.train(problem, engine="compiled", **settings), expected)
 
