@@ -3,9 +3,12 @@
 `load` reads a `Source`, and `make_shards` turns that into the `Shards` of one process.
 
     loading         picks the reader for the settings, and splits files with `holding_out`
-    read_files      finds files, and reads LIBSVM and npz; `read_csv` reads CSV, TSV and Parquet
-    named           digits, w5a and MNIST, fetched by `downloads`
+    read_files      finds files, and reads LIBSVM and npz; `read_leaf` reads LEAF's JSON
+    read_tables     reads tables; `read_csv` finds one in a text, and `cells` reads its cells
+    choose_columns  which columns are numbers, categories or no features, as an `encoding`
+    named           digits, w5a, MNIST and Adult, fetched by `downloads`
     from_files      a `Source` from what those read, with `labels` and `normalization`
+    from_frames     takes DataFrames the way of tables
     from_python     a `Source` from tensors, DataFrames and Datasets, through `python_objects`
     datasets        reads a Dataset's items under seeds; `prefetching` reads them in training
     synthetic       a `Source` from a problem's own random draws

@@ -28,7 +28,8 @@ _TRIED_FIRST = 32
 def _number(point: str, thousands: str) -> str:
     whole = rf"(?:\d+|[1-9]\d{{0,2}}(?:[{thousands} '’]\d{{3}})+)"
     digits = rf"(?:{whole}(?:{point}\d*)?|{point}\d+)(?:e[+-]?\d+)?"
-    return rf"^[+−-]?(?:{_UNIT} ?-?)?{digits}(?: ?{_UNIT})?$"
+    amount = rf"(?:{_UNIT} ?-?)?{digits}(?: ?{_UNIT})?"
+    return rf"^(?:[+−-]?{amount}|{amount}-|\({amount}\))$"
 
 
 _NUMBERS = {"point": _number(r"\.", ","), "comma": _number(",", ".")}
@@ -194,7 +195,8 @@ class _Spellings:
         """The cells under this decimal mark."""
         digits = self.cells.filter(self.fits[mark])
         sign = "," if mark == "comma" else "."
-        for old, new in (("−", "-"), (f"[^0-9e{sign}-]", ""), (",", ".")):
+        negatives = (r"^\((.*)\)$|^(.*)-$", r"-\1\2"), ("−", "-")
+        for old, new in (*negatives, (f"[^0-9e{sign}-]", ""), ("^-+", "-"), (",", ".")):
             digits = pc.replace_substring_regex(digits, old, new)
         numbers = np.full(len(self.cells), np.nan)
         numbers[self.fits[mark]] = digits.cast(pa.float64()).to_numpy()

@@ -4,7 +4,6 @@ One file and one file a worker take the same path: each figure is combined from 
 the files, in the order of the workers.
 """
 
-import os
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -96,7 +95,7 @@ def source_from_files(
         encoding, notes = choose_encoding(config.data, lambda f: _per_file(train, f, gather))
         columns = _ColumnLayout(len(encoding.features), None, encoding)
         remarks = dict.fromkeys(remark for file in known for remark in file["remarks"])
-        notes = ({"read with": first_few(remarks)} if remarks else {}) | notes
+        notes = ({"file": first_few(remarks)} if remarks else {}) | notes
         _check_test_columns(encoding, train, [test, validation])
     spellings = [value for file in known for value in file["labels"]]
     train, test, validation = columns.arrange([train, test, validation], spellings, config.dtype)
@@ -304,11 +303,7 @@ def _fitted(
         sizes = ColumnSizes.measure(map_tables)
         scaling = replace(scaling, normalize=choose_normalization(sizes, count))
     scaling = scaling.fitted(count, map_tables)
-    if (
-        example.encoding
-        and scaling.normalize in ("standard", "clipped")
-        and not os.environ.get("STD")
-    ):
+    if example.encoding and scaling.normalize in ("standard", "clipped"):
         # Standardising would turn the 1 of a rare category into an extreme value.
         scaling = replace(scaling, scale=np.where(example.encoding.is_indicator, 1, scaling.scale))
     norms = scaling.norms(map_tables)

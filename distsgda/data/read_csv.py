@@ -27,7 +27,8 @@ from distsgda.errors import InputError
 Row = list[str]
 
 _DELIMITERS = {"comma": ",", "semicolon": ";", "tab": "\t", "pipe": "|", "space": " "}
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"]
+"""A table has too few letters to tell other encodings apart."""
 HEAD_ROWS = 400
 """The header is looked for among so many rows."""
 _SAMPLE_CHARACTERS, _TYPED_CELLS = 2**16, 2**16
@@ -40,17 +41,10 @@ def read_text(path: Path, data: DataConfig) -> str:
     require_text_room(path, data)
     with open_bytes(path) as file:
         content = file.read()
-    if data.encoding:
-        text = content.decode(data.encoding).removeprefix("\ufeff")
-    else:
-        from charset_normalizer import from_bytes
-
-        # A table is no prose, so no amount of "mess" rules an encoding out.
-        best = from_bytes(content, cp_isolation=_ENCODINGS, threshold=100).best()
-        if best is None:
-            raise UnicodeError
-        text = str(best)
-    return _after_lines(text, data.skip_rows)
+    encoding = data.encoding or _encoding_of(content)
+    text = content.decode(encoding).removeprefix("\ufeff")
+    # Exports of fixed width pad their cells with NULs.
+    return _after_lines(text, data.skip_rows).replace("\0", "")
 
 
 def read_csv(path: Path, kind: str, data: DataConfig) -> Frame:
@@ -61,7 +55,9 @@ def read_csv(path: Path, kind: str, data: DataConfig) -> Frame:
     word = word or _word(hint[1] if hint else _sniff(text)) or ("tab" if kind == "tsv" else "comma")
     delimiter = _DELIMITERS[word]
     if word == "space":  # Columns may be aligned.
+        text = text.replace("\xa0", " ")
         text = re.sub(r'("[^"\n]*")|(?<![^\r\n])[ \t]+|[ \t]+(?![^\r\n])|( )[ \t]+', r"\1\2", text)
+        text = text.removeprefix("# ")  # As NumPy writes a header.
     elif f'{delimiter} "' in text:  # Arrow takes a quote only at the very start of a field.
         text = re.sub(rf'("[^"]*")|(\{delimiter}) +(?=")', r"\1\2", text)
 
@@ -83,8 +79,14 @@ def read_csv(path: Path, kind: str, data: DataConfig) -> Frame:
         )
     content = _after_lines(text, line_ends[head.start]).encode()
     del text, reader
-    table, notes = _split(content, delimiter, head.width, path)
-    frame = head.frame(table, str(path), notes)
+    table, odd = _split(content, delimiter, head.width, path)
+    frame = head.frame(table, str(path), len(odd))
+    count = len(next(iter(frame.columns.values())))
+    for rows_before, line in odd:
+        is_below = without_blank_rows(table.slice(0, rows_before)).num_rows >= count
+        # An open quote swallows the lines after it, and a number starts a row that was cut off.
+        if not is_below or "\n" in line.text or is_number(line.text.split(delimiter)[0]):
+            raise _odd_line_error(path, line)
     if word == "comma":
         return replace(frame, decimal="point")
     return replace(frame, remarks=(f"{word}s between fields", *frame.remarks))
@@ -120,6 +122,12 @@ class Head:
 
         places = [place for place, row in enumerate(rows) if any(row)]
         named = head._header(rows, places, body, data)
+        for row in (rows[place] for place in places if named is None and data.header is not False):
+            if len(row) > 2 and len(row) != width and label_places(row, data, width):
+                raise InputError(
+                    f"{where}: the header has {len(row)} fields, and most rows have {width}. "
+                    "Quote the names that hold a delimiter, or set data.header=false."
+                )
         after = [place for place in places if named is None or place > named]
         start = next((p for p in after if head._starts_data(rows[p], named is not None)), len(rows))
         above = [place for place in places if place < start]
@@ -136,7 +144,7 @@ class Head:
             raise InputError(f"{name} has no rows below its header. Check the file.")
 
         columns = table.columns
-        headers = [self._aligned(row, columns[-1]) for row in self.headers]
+        headers = [self._aligned(row, table) for row in self.headers]
         cells = list(zip(*headers, strict=True)) or [(str(place),) for place in range(self.width)]
         names = unique_names(next(filter(None, each), "") for each in cells)
         # A delimiter at the end of each line makes a column with no name and no content.
@@ -158,8 +166,6 @@ class Head:
         full = [place for place in places if self._could_name(rows[place])]
         if data.header is False or not full:
             return None
-        labels = {str(name).strip().casefold() for name in listed(data.label)} or {*USUAL_LABELS}
-        labels -= set(map(str, range(self.width)))
 
         def recurs(row: Row, place: int) -> bool:
             others = (other for other in body if other is not row and place < self.width)
@@ -167,7 +173,7 @@ class Head:
 
         for place in full:
             row = rows[place]
-            if any(c.casefold() in labels and not recurs(row, i) for i, c in enumerate(row)):
+            if any(not recurs(row, i) for i in label_places(row, data, self.width)):
                 return place
             if self._starts_data(row, True) and not self._count(row, "word"):
                 break
@@ -176,17 +182,15 @@ class Head:
         numbers = [cell for cell in row if cell]
         is_numbered = numbers in ([str(i + k) for i in range(len(numbers))] for k in (0, 1))
         if self.numeric:
-            has_names = self._count(row, "word") > 0
+            has_names = self._count(row, "word") >= max(1, self._count(row, "number"))
         else:
             has_names = not any(recurs(row, place) for place in range(len(row)))
         return full[0] if data.header or is_numbered or has_names else None
 
     def _could_name(self, row: Row) -> bool:
         """Whether a row has about the table's width, and more in it than a title has."""
-        length = max(place + 1 for place, cell in enumerate(row) if cell)
-        return length <= self.width + 1 <= len(row) + 1 + (self.width > 2) and (
-            sum(map(bool, row)) >= min(self.width, max(2, (len(self.numeric) + 1) // 2))
-        )
+        fits = len(row) >= self.width - 1 and not any(row[self.width :])
+        return fits and sum(map(bool, row)) >= max(2, len(self.numeric) / 2)
 
     def _count(self, row: Row, kind: str) -> int:
         return sum(_kind(row[place]) == kind for place in self.numeric if place < len(row))
@@ -212,10 +216,19 @@ class Head:
         column = table.column(place)
         return bool(pc.sum(pc.equal(column, column[-1])).as_py() == 1)
 
-    def _aligned(self, row: Row, last: pa.ChunkedArray) -> Row:
+    def _aligned(self, row: Row, table: pa.Table) -> Row:
         """A header as wide as the table. R writes no name above its row names."""
-        lacks_first = len(row) == self.width - 1 and not is_blank(last).all()
+        is_short = len(row) < self.width
+        lacks_first = is_short and len(table.column(0).unique()) == table.num_rows
+        lacks_first = lacks_first and not is_blank(table.columns[-1]).all()
         return ([""] * lacks_first + row + [""])[: self.width]
+
+
+def label_places(row: Row, data: DataConfig, width: int) -> list[int]:
+    """The cells that hold the label column's name. A number that may be its place is no name."""
+    names = {str(name).strip().casefold() for name in listed(data.label)} or {*USUAL_LABELS}
+    names = {name for name in names if not (name.isdecimal() and int(name) < width)}
+    return [place for place, cell in enumerate(row) if cell.strip().casefold() in names]
 
 
 def without_blank_rows(table: pa.Table) -> pa.Table:
@@ -226,6 +239,15 @@ def without_blank_rows(table: pa.Table) -> pa.Table:
         if not blank.any():
             return table
     return table if blank is None else table.filter(~blank)
+
+
+def _encoding_of(content: bytes) -> str:
+    import chardet
+
+    found = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS)
+    if found["encoding"] is None:
+        raise UnicodeError
+    return found["encoding"]
 
 
 def _kind(cell: str) -> str:
@@ -253,8 +275,8 @@ def _sniff(text: str) -> str | None:
 
     lines = io.StringIO(text[:_SAMPLE_CHARACTERS], None).readlines()[:HEAD_ROWS]
     sample = "".join(lines[:-1] or lines)
-    # Aligned columns have runs of spaces, which stand for one.
-    sample = re.sub(r"(?m)^ +| +$|( ) +", r"\1", sample)
+    # Spaces that only align the columns would count as delimiters.
+    sample = re.sub(r"(?m)^ +| +$| *([,;|\t]) *|( ) +", r"\1\2", sample)
     try:
         dialect = clevercsv.Sniffer().sniff(sample, list(_DELIMITERS.values()))
     except clevercsv.Error as error:
@@ -262,8 +284,8 @@ def _sniff(text: str) -> str | None:
     return dialect.delimiter if dialect else None
 
 
-def _split(content: bytes, delimiter: str, width: int, path: Path) -> tuple[pa.Table, int]:
-    """The cells as text, and the number of lines of another width at the end."""
+def _split(content: bytes, delimiter: str, width: int, path: Path) -> tuple[pa.Table, list[Any]]:
+    """The cells as text, and each line of another width with the number of rows before it."""
     import pyarrow.csv
 
     names = [str(place) for place in range(width)]
@@ -283,17 +305,15 @@ def _split(content: bytes, delimiter: str, width: int, path: Path) -> tuple[pa.T
     )
     convert = pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()))
     try:
-        table = pyarrow.csv.read_csv(pa.BufferReader(content or b"\n"), read, parse, convert)
+        return pyarrow.csv.read_csv(pa.BufferReader(content or b"\n"), read, parse, convert), odd
     except pa.ArrowInvalid:
-        if len(odd) <= _MOST_NOTES:
-            raise
-        table = None
-    for rows_before, line in odd:
-        is_last = table is not None and not without_blank_rows(table.slice(rows_before)).num_rows
-        # An open quote swallows the lines after it, and a number starts a row that was cut off.
-        if not is_last or "\n" in line.text or is_number(line.text.split(delimiter)[0]):
-            raise InputError(
-                f"{path}: the line {quote(line.text)} has {line.actual_columns} fields, and most "
-                f"others have {width}. Mend or remove the line, or set data.delimiter."
-            )
-    return table, len(odd)
+        if len(odd) > _MOST_NOTES:
+            raise _odd_line_error(path, odd[0][1]) from None
+        raise
+
+
+def _odd_line_error(path: Path, line: Any) -> InputError:
+    return InputError(
+        f"{path}: the line {quote(line.text)} has {line.actual_columns} fields, and most others "
+        f"have {line.expected_columns}. Mend or remove the line, or set data.delimiter."
+    )

@@ -149,7 +149,7 @@ def _is_libsvm(path: Path, data: DataConfig) -> bool:
         start = file.read(_SNIFFED_BYTES).decode(data.encoding or "utf-8-sig", "replace")
     lines = [line for line in start.splitlines() if not line.startswith("#")]
     has_fields = any(re.search(r"\S[\s,;|]+\S", line) for line in lines)
-    return not has_fields or any(map(_LIBSVM_LINE.fullmatch, lines))
+    return (not has_fields and data.label is None) or any(map(_LIBSVM_LINE.fullmatch, lines))
 
 
 def _format(path: Path, data: DataConfig) -> str:

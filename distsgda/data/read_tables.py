@@ -17,7 +17,14 @@ from distsgda.config.schema import DataConfig, listed
 from distsgda.data.cells import Frame, categories_of, parse, unique_names
 from distsgda.data.checks import first_few, quote, require_room
 from distsgda.data.labels import MISSING, USUAL_LABELS, Categories, canonical
-from distsgda.data.read_csv import HEAD_ROWS, Head, read_csv, read_text, without_blank_rows
+from distsgda.data.read_csv import (
+    HEAD_ROWS,
+    Head,
+    label_places,
+    read_csv,
+    read_text,
+    without_blank_rows,
+)
 from distsgda.data.source import FileContents
 from distsgda.errors import InputError
 
@@ -171,18 +178,14 @@ def _read_workbook(path: Path, data: DataConfig) -> Frame:
     try:
         with python_calamine.CalamineWorkbook.from_path(path) as book:
             wanted = [name for name in book.sheet_names if data.sheet in (None, name)]
-            sheets = {n: book.get_sheet_by_name(n).to_python()[data.skip_rows :] for n in wanted}
+            opened = (book.get_sheet_by_name(name, load_merged_cells=False) for name in wanted)
+            sheets = {sheet.name: sheet.to_python()[data.skip_rows :] for sheet in opened}
             choices = first_few(map(quote, book.sheet_names))
     except python_calamine.CalamineError as error:
         raise ValueError(error) from None
     heads = {n: [[*map(_text, row)] for row in rows[:HEAD_ROWS]] for n, rows in sheets.items()}
-    labels = {str(name).strip().casefold() for name in listed(data.label)} or {*USUAL_LABELS}
     filled = [name for name in heads if heads[name]]
-    labelled = [
-        name
-        for name in filled
-        if any(cell.strip().casefold() in labels for row in heads[name] for cell in row)
-    ]
+    labelled = [n for n in filled if any(label_places(row, data, len(row)) for row in heads[n])]
     if len(found := labelled or filled) > 1 or not wanted:
         raise InputError(f"{path} has the sheets {choices}. Set data.sheet to one of them.")
     name = (found or wanted)[0]

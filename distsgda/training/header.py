@@ -35,6 +35,7 @@ def header_lines(
     lines = {
         "problem": f"{config.problem['name']}, {summary['parameters']:,} parameters",
         "data": setup.source.description,
+        **setup.source.preprocessing.get("notes", {}),
         "workers": f"{layout['workers']:,} × {samples} samples, {SHADOWS[layout['shadow']]}",
         "mixing": setup.network.description,
         "steps": _steps(setup),

@@ -84,28 +84,25 @@ def test_decimals_are_read_to_the_last_digit(write):
         ("a.csv", CSV.replace("age", "âge").encode("cp1252"), {"encoding": "cp1252"}),
         ("a.csv", TABLE.to_csv(index_label="id"), {"drop": "id"}),
         ("a.csv", TABLE.assign(note="x").to_csv(index=False), {"drop": ["note"]}),
-        ("a.csv", CSV.replace("label", "Outcome"), {"label": "outcome"}),
-        ("a.csv", CSV.split("\n", 1)[1], {"header": False, "label": 3}),
         ("a.txt", CSV, {"format": "csv"}),
     ],
     ids=lambda value: "" if isinstance(value, bytes) or len(value) > 20 else str(value),
 )  # fmt: skip
-def test_a_resaved_table_gives_the_clean_result_or_names_the_setting(write, name, content, mend):
+def test_a_resaved_table_gives_the_clean_result_with_or_without_settings(
+    write, name, content, mend
+):
     clean, path = from_file(write("clean.csv", CSV))[1], write(name, content)
     assert by_worker(from_file(path, **mend)[1]) == by_worker(clean)
-    if mend:
-        with pytest.raises(InputError, match=f"data.{next(iter(mend))}"):
-            from_file(path)
+    assert by_worker(from_file(path)[1]) == by_worker(clean)
 
 
 @pytest.mark.parametrize(
     ("name", "content", "data", "cause"),
     [
-        ("a.csv", with_cell(""), {}, "row 5: column 'dose' is missing"),
-        ("a.csv", with_cell("inf"), {}, "row 5: column 'dose' is missing, infinite"),
+        ("a.csv", with_cell("inf"), {}, "row 5: the column 'dose' holds the text “inf”"),
         ("a.csv", with_cell("high"), {}, "row 5: the column 'dose' holds the text “high”"),
-        ("a.csv", with_cell("1,5"), {}, "data.decimal"),
-        ("a.csv", with_cell("N/A", "label"), {"positive": "yes"}, "row 5: the label is missing"),
+        ("a.csv", with_cell("1,5"), {}, "row 5: the column 'dose' holds the text “1,5”"),
+        ("a.csv", CSV.replace("yes", "").replace("no", "?"), {}, "'label' of .* is empty"),
         ("a.csv", with_cell("maybe", "label"), {}, "take 3 values"),
         ("a.csv", CSV.replace("yes", "no"), {}, "needs two classes"),
         ("a.csv", CSV, {"positive": "sick"}, "they are “no”, “yes”"),
@@ -114,7 +111,12 @@ def test_a_resaved_table_gives_the_clean_result_or_names_the_setting(write, name
         ("a.csv", CSV, {"form": "images"}, "needs images"),
         ("a.csv", CSV, {"test_fraction": 0.017}, "test rows .* one class only"),
         ("a.csv", CSV, {"max_gb": 1e-6}, "needs about .* GB"),
-        ("a.csv", CSV.replace("dose", "age"), {}, "two columns called “age”"),
+        ("a.csv", CSV, {"drop": ["age", "dose", "constant"]}, "No column .* is left"),
+        ("a.csv", CSV.replace("\n", "\nx,2\n", 3), {}, "“x,2” has 2 fields"),
+        ("a.csv", with_cell("x").replace(",x,", ',"1,'), {}, "has 2 fields"),
+        ("a.xlsx", CSV, {}, "file is whole"),
+        ("a.arff", CSV, {}, "file is whole"),
+        ("a.json", "[1, 2]", {}, "not in LEAF's layout"),
         ("a.csv", CSV + "1,2\n", {}, "“1,2” has 2 fields"),
         ("a.csv", "a,label\n", {}, "no rows"),
         ("a.csv.gz", gzip.compress(CSV.encode())[:-30], {}, "file is whole"),
@@ -177,7 +179,7 @@ def test_a_test_table_is_matched_by_column_name(write):
     path, turned = write("a.csv", CSV), TABLE.iloc[:, ::-1]
     _, shards = from_file(path, test_path=write("b.csv", turned.to_csv(index=False)))
     assert torch.equal(shards.test.table.columns[0], shards.table.columns[0])
-    with pytest.raises(InputError, match="has the column 'age'"):
+    with pytest.raises(InputError, match="lacks the column 'age'"):
         from_file(path, test_path=write("c.csv", turned.drop(columns="age").to_csv()))
     with pytest.raises(InputError, match="labels “no”, “y”, and the training rows “no”, “yes”"):
         from_file(path, test_path=write("d.csv", CSV.replace("yes", "y")))
@@ -256,7 +258,7 @@ def test_one_file_a_worker_is_the_same_in_every_layout(site_files, write, shared
 def test_a_bad_private_file_stops_everyone_and_its_content_stays(site_files, write, broken):
     write("site1.csv", broken)
     pattern = site_files[0].replace("0.csv", "{worker}.csv")
-    config = settings({"name": "file", "path": pattern}, workers=3)
+    config = settings({"name": "file", "path": pattern}, workers=3, problem={"name": "auc"})
     futures, sent = in_processes(config, [range(w, w + 1) for w in range(3)])
     errors = [future.exception() for future in futures]
     assert all(isinstance(error, InputError) and "site1.csv" in str(error) for error in errors)

@@ -22,7 +22,7 @@ def write(path, rows=slice(None)):
 
 
 def test_a_file_keeps_its_test_rows_and_its_groups_apart(tmp_path):
-    options = {"group": "patient", "normalize": "none"}
+    options = {"group": "patient", "normalize": "none", "features": ["a", "b"]}
     before, plain = from_file(write(tmp_path / "a.csv"), **options)
     source, shards = from_file(tmp_path / "a.csv", **options | QUARTER)
     assert plain.validation is None and source.fingerprint != before.fingerprint

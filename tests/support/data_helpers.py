@@ -30,7 +30,8 @@ def load_shards(config, supplied=None, held=None, gather=lambda value: [value]):
 
 
 def from_file(path, workers=None, **data):
-    return load_shards(settings({"name": "file", "path": str(path)} | data, workers=workers))
+    given = {"name": "file", "path": str(path)} | data
+    return load_shards(settings(given, workers=workers, problem={"name": "auc"}))
 
 
 def in_processes(config, layout):
