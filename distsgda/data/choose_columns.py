@@ -25,7 +25,7 @@ MapFiles = Callable[[Callable[[FileContents], Any]], list[Any]]
 
 MOST_CATEGORIES = 100
 _FEW_VALUES = 20
-_SHORTEST_COUNT = 8
+_SHORTEST_COUNT, _SHORTEST_RISE = 8, 50
 _ID_NAME = re.compile(
     r"(?i:(.*[\W_])?(id|uid|uuid|identifier)([\W_].*)?|index|idx|key|serial|no\.?|nr\.?|#"
     r"|row[\W_]?(names?|number|no|id)?|(.*[\W_])?(code|case|record|serial)[\W_]?(number|no\.?)"
@@ -140,8 +140,13 @@ def _count(column: Column, rows: Indices, is_named_id: bool | None) -> _Counts:
     elif size and is_named_id is not None:
         whole = column.numbers[~np.isnan(column.numbers)]
         if (np.floor(whole) == whole).all():
-            rises = len(whole) >= _FEW_VALUES and bool((np.diff(whole) > 0).all())
-            counts = counts._replace(ids=size * _is_id(whole, is_named_id), rising=size * rises)
+            steps = np.diff(whole)
+            rises = len(whole) >= _SHORTEST_RISE and bool((steps > 0).all())
+            # The steps between sorted amounts spread at least as widely as their mean.
+            is_id = _is_id(whole, is_named_id) or (
+                rises and bool(steps.std() < steps.mean() * 2 / 3)
+            )
+            counts = counts._replace(ids=size * is_id, rising=size * rises)
     return counts._replace(nominal=len(rows) * column.is_nominal)
 
 
@@ -244,5 +249,8 @@ def _notes(
     if reasons:
         notes["left out"] = "; ".join(f"{first_few(n)} ({why})" for why, n in reasons.items())
     if rising := [name for name in numbers if 2 * counts[name].rising > rows]:
-        notes["rising"] = f"{first_few(rising)}, in every row: if that is an id, use data.drop"
+        notes["rising"] = (
+            f"{rising[0]!r} rises in every row, so it is an id or the rows are sorted by it. "
+            "Add it to data.drop, or list it in data.features if it is a feature"
+        )
     return notes

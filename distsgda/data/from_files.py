@@ -93,6 +93,8 @@ def source_from_files(
         columns = _shared_columns(known + unseen)
     else:
         encoding, notes = choose_encoding(config.data, lambda f: _per_file(train, f, gather))
+        if "rising" in notes:
+            raise InputError(f"In {name}, the column {notes['rising']}.")
         columns = _ColumnLayout(len(encoding.features), None, encoding)
         remarks = dict.fromkeys(remark for file in known for remark in file["remarks"])
         notes = ({"file": first_few(remarks)} if remarks else {}) | notes

@@ -5,7 +5,6 @@ it has numbers in the columns where the other rows do.
 """
 
 import csv
-import io
 import itertools
 import re
 from collections import Counter
@@ -22,16 +21,15 @@ from distsgda.data.cells import Frame, is_blank, is_number, unique_names
 from distsgda.data.checks import open_bytes, quote, require_text_room
 from distsgda.data.labels import MISSING, USUAL_LABELS
 from distsgda.data.source import NO_HEADER
+from distsgda.data.text import decode, find_delimiter
 from distsgda.errors import InputError
 
 Row = list[str]
 
 _DELIMITERS = {"comma": ",", "semicolon": ";", "tab": "\t", "pipe": "|", "space": " "}
-_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"]
-"""A table has too few letters to tell other encodings apart."""
 HEAD_ROWS = 400
 """The header is looked for among so many rows."""
-_SAMPLE_CHARACTERS, _TYPED_CELLS = 2**16, 2**16
+_MOST_HEAD_CELLS = 2**16
 _MOST_NOTES = 1000
 _TOTAL = re.compile(r"(?i)(grand |sub)?(totals?|sum|mean|average|median)\W*")
 
@@ -41,8 +39,9 @@ def read_text(path: Path, data: DataConfig) -> str:
     require_text_room(path, data)
     with open_bytes(path) as file:
         content = file.read()
-    encoding = data.encoding or _encoding_of(content)
-    text = content.decode(encoding).removeprefix("\ufeff")
+    text = (
+        content.decode(data.encoding).removeprefix("\ufeff") if data.encoding else decode(content)
+    )
     # Exports of fixed width pad their cells with NULs.
     return _after_lines(text, data.skip_rows).replace("\0", "")
 
@@ -52,7 +51,8 @@ def read_csv(path: Path, kind: str, data: DataConfig) -> Frame:
     text, word = read_text(path, data), data.delimiter
     if hint := re.match(r'"?sep=(.)"?[,;\t]*\s', text, re.IGNORECASE):
         text = _after_lines(text, 1)
-    word = word or _word(hint[1] if hint else _sniff(text)) or ("tab" if kind == "tsv" else "comma")
+    word = word or _word(hint[1] if hint else find_delimiter(text))
+    word = word or ("tab" if kind == "tsv" else "comma")
     delimiter = _DELIMITERS[word]
     if word == "space":  # Columns may be aligned.
         text = text.replace("\xa0", " ")
@@ -67,7 +67,7 @@ def read_csv(path: Path, kind: str, data: DataConfig) -> Frame:
         for row in itertools.islice(reader, HEAD_ROWS):
             rows.append(row)
             line_ends.append(reader.line_num)
-            if len(rows) > 20 and len(rows) * len(row) > _TYPED_CELLS:
+            if len(rows) > 20 and len(rows) * len(row) > _MOST_HEAD_CELLS:
                 break
     except csv.Error as error:
         raise ValueError(error) from None
@@ -241,15 +241,6 @@ def without_blank_rows(table: pa.Table) -> pa.Table:
     return table if blank is None else table.filter(~blank)
 
 
-def _encoding_of(content: bytes) -> str:
-    import chardet
-
-    found = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS)
-    if found["encoding"] is None:
-        raise UnicodeError
-    return found["encoding"]
-
-
 def _kind(cell: str) -> str:
     return "missing" if cell.casefold() in MISSING else "number" if is_number(cell) else "word"
 
@@ -268,20 +259,6 @@ def _after_lines(text: str, count: int) -> str:
 
 def _word(delimiter: str | None) -> str | None:
     return next((word for word, mark in _DELIMITERS.items() if mark == delimiter), None)
-
-
-def _sniff(text: str) -> str | None:
-    import clevercsv
-
-    lines = io.StringIO(text[:_SAMPLE_CHARACTERS], None).readlines()[:HEAD_ROWS]
-    sample = "".join(lines[:-1] or lines)
-    # Spaces that only align the columns would count as delimiters.
-    sample = re.sub(r"(?m)^ +| +$| *([,;|\t]) *|( ) +", r"\1\2", sample)
-    try:
-        dialect = clevercsv.Sniffer().sniff(sample, list(_DELIMITERS.values()))
-    except clevercsv.Error as error:
-        raise ValueError(error) from None
-    return dialect.delimiter if dialect else None
 
 
 def _split(content: bytes, delimiter: str, width: int, path: Path) -> tuple[pa.Table, list[Any]]:

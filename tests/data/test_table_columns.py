@@ -96,6 +96,7 @@ AMOUNTS = RNG.choice(10**6, ROWS, replace=False)
         *[(name, AMOUNTS, "an id") for name in ("id", "rownames", "X", "PatientID", "user_id")],
         ("n", SHUFFLED + 7, "an id"),
         ("n", np.cumsum(RNG.integers(1, 4, ROWS))[SHUFFLED], "an id"),
+        ("n", np.cumsum(RNG.integers(40, 90, ROWS)), "an id"),
         ("name", [f"Person {n}" for n in SHUFFLED], "free text or an id"),
         ("seen", [f"2021-03-{n % 9 + 10}" for n in SHUFFLED], "dates"),
         ("remark", "checked", "one value"),
@@ -113,7 +114,7 @@ def test_columns_that_are_no_features_are_left_out(save, name, values, why):
     "columns",
     [
         {"income": AMOUNTS},
-        {"income": np.sort(AMOUNTS)},
+        {"income": np.sort(AMOUNTS) / 100},
         {"paid": AMOUNTS, "humid": AMOUNTS[::-1]},
         {"weight": RNG.normal(3000, 500, ROWS).round()},
         {"X": RNG.random(ROWS)},
@@ -125,8 +126,14 @@ def test_columns_that_are_no_features_are_left_out(save, name, values, why):
 def test_measured_amounts_stay(save, columns):
     source, _ = from_file(save(TABLE.assign(**columns)), label="label")
     assert source.preprocessing["features"][4:] == list(columns)
-    is_sorted = (np.diff(next(iter(columns.values()))) > 0).all()
-    assert ("rising" in source.preprocessing["notes"]) == is_sorted
+
+
+def test_a_column_that_may_be_an_id_or_a_sorted_amount_is_asked_about(save):
+    path = save(TABLE.assign(n=np.sort(AMOUNTS)))
+    with pytest.raises(InputError, match=r"'n' rises in every row.*data.drop.*data.features"):
+        from_file(path)
+    assert "n" not in from_file(path, drop="n")[0].preprocessing["features"]
+    assert from_file(path, features=["dose", "n"])[0].preprocessing["features"] == ["dose", "n"]
 
 
 def test_settings_say_what_a_column_is(save):
