@@ -76,6 +76,7 @@ def test_large_runs_lie_within_the_limits():
 @pytest.mark.parametrize(("size", "message"), [(2**30 + 1, "1 GiB"), (2**21, "line 1 has over")])
 def test_a_huge_topology_file_is_refused(size, message):
     with Path("graph.txt").open("wb") as file:
+        file.write(b"1" * 2**21)
         file.truncate(size)
     with pytest.raises(distsgda.InputError, match=message):
         distsgda.train(topology={"name": "file", "path": "graph.txt"})
