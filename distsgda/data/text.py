@@ -1,22 +1,22 @@
-"""From bytes to text with charset-normalizer, and a table's delimiter with CleverCSV."""
+"""From bytes to text with chardet, and a table's delimiter with CleverCSV."""
 
 import io
 import re
 
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"]
+"""A table has too few letters to tell other encodings apart."""
 _DELIMITERS = [",", ";", "\t", "|", " "]
 _SAMPLE_CHARACTERS, _SAMPLE_LINES = 2**16, 400
 
 
 def decode(content: bytes) -> str:
     """A file's text. It raises `UnicodeError` if no usual encoding fits."""
-    from charset_normalizer import from_bytes
+    import chardet
 
-    # A table is no prose, so no amount of "mess" rules an encoding out.
-    best = from_bytes(content, cp_isolation=_ENCODINGS, threshold=100).best()
-    if best is None:
+    found = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS)
+    if found["encoding"] is None:
         raise UnicodeError
-    return str(best)
+    return content.decode(found["encoding"])
 
 
 def find_delimiter(text: str) -> str | None:
@@ -25,8 +25,8 @@ def find_delimiter(text: str) -> str | None:
 
     lines = io.StringIO(text[:_SAMPLE_CHARACTERS], None).readlines()[:_SAMPLE_LINES]
     sample = "".join(lines[:-1] or lines)
-    # Aligned columns have runs of spaces, which stand for one.
-    sample = re.sub(r"(?m)^ +| +$|( ) +", r"\1", sample)
+    # Spaces that only align the columns would count as delimiters.
+    sample = re.sub(r"(?m)^ +| +$| *([,;|\t]) *|( ) +", r"\1\2", sample)
     try:
         dialect = clevercsv.Sniffer().sniff(sample, _DELIMITERS)
     except clevercsv.Error as error:

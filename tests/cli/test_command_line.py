@@ -155,5 +155,5 @@ def test_an_installed_wheel_runs_outside_the_checkout(tmp_path):
 def test_an_id_column_with_gaps_does_not_become_a_feature():
     rows = (f"{7 * row + row % 3},{row % 5},{int(row > 40)}" for row in range(80))
     Path("sorted.csv").write_text("\n".join(["patient,dose,label", *rows]))
-    with pytest.raises(distsgda.InputError, match=r"'patient'.*data\.drop"):
-        distsgda.train(data={"name": "file", "path": "sorted.csv"})
+    result = distsgda.train(data={"name": "file", "path": "sorted.csv"}, rounds=1, progress=False)
+    assert result.summary["preprocessing"]["features"] == ["dose"]
