@@ -7,7 +7,7 @@ FROM python:3.11-slim-bookworm
 # With a C++ compiler, long runs are compiled and faster. --build-arg COMPILER= leaves it out.
 ARG COMPILER=g++
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends iproute2 ${COMPILER} \
+    && apt-get install --yes --no-install-recommends ${COMPILER} \
     && rm -rf /var/lib/apt/lists/*
 
 ENV PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore

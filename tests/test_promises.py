@@ -7,6 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 import model_zoo as zoo
+import networkx
 import pytest
 import torch
 from dataset_zoo import Augmented
@@ -53,6 +54,7 @@ SWITCHES = {
     | {"mix_state": True, "schedule": lambda round, step: 1 / (round + step)},
     "sgd's options": {"optimizer": {"name": "sgd", "momentum": 0.5, "weight_decay": 0.1}}
     | {"optimizer_dual": "same", "correction": "tracking"},
+    "own graph": {"topology": networkx.path_graph("abcd")},
     "epochs": {"sampling": "epochs", "batch_size": 3},
     "dropout": {"problem": zoo.build(zoo.dropout), "shards": zoo.shards()},
     "augmented": {"problem": "auc", "data": Augmented(), "test_data": Augmented(9, 50)}

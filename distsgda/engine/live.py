@@ -74,7 +74,8 @@ class LiveTable:
         if self.twins_apart:
             in_common = present.in_common[step - present.steps.start]
             self.checksum += int(self.prefetcher.checksums[places[in_common]].sum())
-        return torch.as_tensor(places, device=self._columns[0].device).unbind()
+        device = self._columns[0].device
+        return torch.as_tensor(places, device=device).unbind()
 
     def require_agreement(self, draws: Draws) -> None:
         """Refuse a transform that is seldom out of the seeds' reach, and so passed at the start."""

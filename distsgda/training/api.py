@@ -52,12 +52,12 @@ def train(
         **settings: The keys of the command line, such as `workers`, `topology`, `rounds`,
             `local_steps`, `batch_size`, `lr`, `replicates` and `out`. A section is a name or a
             dict, as in `schedule={"name": "decay", "alpha": 0.6}`. Besides names, `algorithm`
-            takes an `Algorithm`, and `data` and `test_data` take tensors, arrays or a `Dataset`.
-            `shards` gives each worker's data ready-made, and `neighbours` their counterparts in S′.
-            `optimizer` and `optimizer_dual` take a class of torch.optim or a `partial` of one, and
-            `schedule` a function `(round, step) -> factor`.
-            `callbacks` are functions that get an `EvaluatedRound`, and `start_from` is a `Result`
-            or a folder whose models the replicas start from.
+            takes an `Algorithm`, `topology` a networkx graph, `optimizer` and `optimizer_dual` a
+            class of torch.optim or a `partial` of one, and `schedule` a function
+            `(round, step) -> factor`. `data`, `validation_data` and `test_data` take tensors,
+            arrays, DataFrames or a `Dataset`. `shards` gives each worker's data ready-made, and
+            `neighbours` their counterparts in S′. `callbacks` are functions that get an
+            `EvaluatedRound`, and `start_from` is a `Result` or a folder to go on from.
 
     Returns:
         The trained players, the metrics of every round, and the run's folder.
