@@ -2,6 +2,7 @@
 
 import csv
 import re
+import zipfile
 import zlib
 from array import array
 from dataclasses import replace
@@ -10,6 +11,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from distsgda.config.schema import DataConfig
 from distsgda.data.checks import open_bytes
 from distsgda.data.text import decode, find_delimiter
 from distsgda.errors import InputError
@@ -33,6 +35,8 @@ def read(path: Path, format: str | None = None) -> OwnGraph:
         _require_size(path.stat().st_size)
         if path.suffix.lower() == ".npy":
             kind, graph = _from_npy(path, format)
+        elif path.suffix.lower() == ".xlsx":
+            kind, graph = _from_rows(_sheet(path), format)
         else:
             text = _text(path)
             kind, graph = read_known_format(text, format) or _from_text(text, format)
@@ -73,6 +77,24 @@ def _cells(lines: list[str]) -> Rows:
         return list(csv.reader(lines, delimiter=delimiter, skipinitialspace=True))
     except (ValueError, csv.Error) as error:
         raise InputError(f"cannot be read as a table ({error}): {FORMS}.") from None
+
+
+def _sheet(path: Path) -> Rows:
+    """The cells of a workbook's only sheet that has any."""
+    import python_calamine
+
+    from distsgda.data.read_tables import _require_workbook_room
+
+    try:
+        _require_workbook_room(path, DataConfig())
+        with python_calamine.CalamineWorkbook.from_path(path) as book:
+            opened = (book.get_sheet_by_name(n, load_merged_cells=False) for n in book.sheet_names)
+            sheets = [sheet.to_python() for sheet in opened]
+    except (python_calamine.CalamineError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"cannot be read as a workbook ({error}): save it again.") from None
+    if len(filled := [rows for rows in sheets if rows]) > 1:
+        raise InputError(f"has {len(filled)} sheets with cells: save the graph's sheet by itself.")
+    return [[*map(str, row)] for rows in filled for row in rows]
 
 
 def _from_npy(path: Path, format: str | None) -> tuple[str, OwnGraph]:

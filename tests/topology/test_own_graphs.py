@@ -198,6 +198,21 @@ def test_a_compressed_file(read):
         read(content[:-12], name="graph.txt.gz")
 
 
+def test_a_workbook(read):
+    def workbook(*tables):
+        with pd.ExcelWriter(file := io.BytesIO()) as book:
+            for place, table in enumerate(tables):
+                table.to_excel(book, sheet_name=str(place), startrow=2, startcol=1)
+        return file.getvalue()
+
+    numbered = nx.to_pandas_adjacency(NUMBERED)
+    for table, nodes in ((EDGES, NAMES), (ADJACENCY, NAMES), (numbered, FROM_0)):
+        check(read(workbook(pd.DataFrame(), table), name="graph.xlsx"), nodes)
+    for content, cause in ((workbook(EDGES, EDGES), "2 sheets"), (b"0 1", "as a workbook")):
+        with pytest.raises(InputError, match=cause):
+            read(content, name="graph.xlsx")
+
+
 def test_the_description_says_what_was_done(read):
     assert read("b,a,2\nc,a,1\nc,c,1\n").description == (
         "graph.txt, read as an edge list: 3 nodes, 2 links; Metropolis weights; "
