@@ -47,8 +47,15 @@ def main() -> None:
     defaults = {"workers": 8, "samples": 500, "batch": 16, "local-steps": 10, "rounds": 100}
     for option, default in (defaults | {"width": 32}).items():
         parser.add_argument(f"--{option}", type=int, default=default)
-    args = parser.parse_args(namespace=argparse.Namespace(mixing="complete"))
-    build = {"mlp": mlp, "conv": conv}[args.model]
+    parser.add_argument("--dropout", type=float, default=0.0)
+    args = parser.parse_args(namespace=argparse.Namespace(mixing="complete", device="cpu"))
+
+    def build(width: int) -> tuple[nn.Module, nn.Module, tuple[int, ...]]:
+        x, y, shape = {"mlp": mlp, "conv": conv}[args.model](width)
+        for network in (x, y) if args.dropout else ():
+            network.insert(2, nn.Dropout(args.dropout))
+        return x, y, shape
+
     torch.manual_seed(0)
     x, y, shape = build(args.width)
     rows = torch.randn(max(ROWS, args.workers * (args.samples + 1)), *shape)

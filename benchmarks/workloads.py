@@ -154,6 +154,9 @@ def costs(scratch: Path) -> Iterator[Workload]:
     own = "-m benchmarks.own_model mlp distsgda --rounds 1500 --workers"
     wide, usual = python(f"{own} 80"), python(f"{own} 8")
     yield limit("own-mlp-tenfold", wide, usual, 10, reported("loop_seconds"), "s")
+    plain = "-m benchmarks.own_model mlp distsgda --rounds 3000"
+    dropping = python(f"{plain} --dropout 0.1")
+    yield limit("own-mlp-dropout", dropping, python(plain), 1.5, reported("loop_seconds"), "s")
 
 
 def studies() -> Iterator[Workload]:
