@@ -21,6 +21,7 @@ from distsgda.errors import InputError
 
 _UNIT = "[$€£¥%]"
 _FLAGS = {"true": 1.0, "false": 0.0}
+_USUAL_GAPS = pa.array(["", "?", "NA", "N/A", "n/a", "null", "NULL"])
 _LARGEST = 1e150
 _TRIED_FIRST = 32
 
@@ -120,6 +121,8 @@ def parse(
             raise InputError(
                 f"{frame.name}: the column {name!r} holds {column.type}. Add it to data.drop."
             )
+        if pa.types.is_string(column.type):
+            column = pc.ascii_trim_whitespace(column)
         numbers = _plain_numbers(column)
         if numbers is None or _may_be_thousands(column, numbers):
             spelled[name] = _Spellings(column)
@@ -228,6 +231,7 @@ def _plain_numbers(column: pa.ChunkedArray) -> NDArray[np.float64] | None:
     """
     kinds = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean)
     if pa.types.is_string(column.type):
+        column = pc.if_else(pc.is_in(column, _USUAL_GAPS), None, column)
         for kind in (pa.int64(), pa.float64()):
             with contextlib.suppress(pa.ArrowInvalid):
                 column[:_TRIED_FIRST].cast(kind)  # A cast is slow where most cells fail.
@@ -246,6 +250,8 @@ def _are_whole(numbers: NDArray[np.float64]) -> bool:
 def _may_be_thousands(column: pa.ChunkedArray, numbers: NDArray[np.float64]) -> bool:
     """Whether every point in a column of plain numbers could also mark thousands, as in 1.250."""
     if not pa.types.is_string(column.type) or np.nanmax(np.abs(numbers), initial=0) >= 1000:
+        return False
+    if "." in (first := column[0].as_py() or "") and not re.match(_NUMBERS["comma"], first):
         return False
     for part in (column[:_TRIED_FIRST], column):
         pointed = part.filter(pc.match_substring(part, "."))

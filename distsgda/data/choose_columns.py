@@ -25,6 +25,8 @@ MapFiles = Callable[[Callable[[FileContents], Any]], list[Any]]
 
 MOST_CATEGORIES = 100
 _FEW_VALUES = 20
+_FEWEST_SEPARATED = 5
+"""With fewer rows in a class, a column may separate them from the others by chance."""
 _SHORTEST_COUNT, _SHORTEST_RISE = 8, 50
 _ID_NAME = re.compile(
     r"(?i:(.*[\W_])?(id|uid|uuid|identifier)([\W_].*)?|index|idx|key|serial|no\.?|nr\.?|#"
@@ -98,18 +100,41 @@ def choose_encoding(
     return encoding, _notes(encoding, counts, left_out, rows)
 
 
-def separating(
-    encoding: Encoding, coded: Iterable[NDArray[Any]], is_positive: NDArray[np.bool_]
-) -> list[int]:
-    """For each column, ±1 if it alone separates these rows' classes, by its direction, else 0."""
-    signs = []
-    for name, values in zip(encoding.columns, coded, strict=True):
-        yes, no = values[is_positive], values[~is_positive]
-        if name in encoding.categories:
-            signs.append(int(not np.isin(yes, np.unique(no)).any()))
-        else:
-            signs.append(int(yes.min() > no.max()) - int(yes.max() < no.min()))
-    return signs
+def separation_note(
+    encoding: Encoding, positive: list[Label], map_files: MapFiles
+) -> dict[str, str]:
+    """A note on the columns that alone separate the classes, in each file that has both."""
+    files = map_files(lambda file: _separating(file, encoding, positive))
+    files = [(fewest, signs) for fewest, signs in files if fewest]
+    if sum(fewest for fewest, _ in files) < _FEWEST_SEPARATED:
+        return {}
+    agreed = np.abs(np.sum([signs for _, signs in files], axis=0)) == len(files)
+    if not (names := [encoding.columns[place] for place in np.flatnonzero(agreed)]):
+        return {}
+    return {
+        "warning": f"{first_few(names)}{' each' * (len(names) > 1)} alone separates the classes. "
+        "If the label was made from it, add it to data.drop"
+    }
+
+
+def _separating(
+    file: FileContents, encoding: Encoding, positive: list[Label]
+) -> tuple[int, list[int]]:
+    """The size of the smaller class, and for each column ±1 if it separates the two, else 0."""
+    rows = file.rows
+    is_positive = file.labels.among(positive)[rows]
+    positives, negatives = rows[is_positive], rows[~is_positive]
+
+    def sign(place: int, most: int | None) -> int:
+        yes, no = file.features[positives[:most], place], file.features[negatives[:most], place]
+        if encoding.columns[place] in encoding.categories:
+            return int(not np.isin(yes, no).any())
+        return int(yes.min() > no.max()) - int(yes.max() < no.min())
+
+    fewest = min(len(positives), len(negatives))
+    # A few rows rule out nearly every column.
+    places = range(len(encoding.columns) if fewest else 0)
+    return fewest, [sign(place, _FEW_VALUES) and sign(place, None) for place in places]
 
 
 def _describe(file: FileContents, takes_all: bool) -> dict[str, Any]:

@@ -13,7 +13,7 @@ import numpy as np
 from distsgda.config import Config
 from distsgda.config.schema import DataConfig, listed
 from distsgda.data.checks import first_few, first_unusable, quote, require_features
-from distsgda.data.choose_columns import MapFiles, choose_encoding, separating
+from distsgda.data.choose_columns import choose_encoding, separation_note
 from distsgda.data.encoding import Encoding, by_name
 from distsgda.data.facts import DataFacts
 from distsgda.data.holding_out import require_validation_rows
@@ -64,8 +64,6 @@ Gather = Callable[[Any], list[Any]]
 """Gives every rank's value, from this rank's."""
 
 _MOST_SHARED_LABELS = 100
-_FEWEST_SEPARATED = 5
-"""With fewer rows in a class, a column may separate them from the others by chance."""
 
 
 def source_from_files(
@@ -167,31 +165,6 @@ def stored_encoding(encoding: Encoding, data: DataConfig, decimal: str | None) -
     """What `preprocessing` keeps, so that new rows are read and encoded as the run's were."""
     missing = [canonical(value) for value in listed(data.missing)]
     return asdict(encoding) | {"decimal": decimal, "missing": missing}
-
-
-def separation_note(
-    encoding: Encoding, positive: list[Label], map_files: MapFiles
-) -> dict[str, str]:
-    """A note on the columns that alone separate the classes, in each file that has both."""
-
-    def measure(file: FileContents) -> tuple[int, list[int]]:
-        rows = file.rows
-        is_positive = file.labels.among(positive)[rows]
-        fewest = int(min(is_positive.sum(), (~is_positive).sum()))
-        columns = (column[rows] for column in file.features.T)
-        return fewest, separating(encoding, columns, is_positive) if fewest else []
-
-    files = [file for file in map_files(measure) if file[0]]
-    if sum(fewest for fewest, _ in files) < _FEWEST_SEPARATED:
-        return {}
-    agreed = np.abs(np.sum([signs for _, signs in files], axis=0)) == len(files)
-    if not (names := [name for name, is_so in zip(encoding.columns, agreed, strict=True) if is_so]):
-        return {}
-    each = " each" * (len(names) > 1)
-    return {
-        "warning": f"{first_few(names)}{each} alone separates the classes. If the label was made "
-        "from it, add it to data.drop"
-    }
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,8 @@ import numpy as np
 
 from distsgda.config import Config
 from distsgda.config.schema import listed
-from distsgda.data.choose_columns import choose_encoding
-from distsgda.data.encoding import Encoding
-from distsgda.data.from_files import Files, separation_note, stored_encoding
+from distsgda.data.choose_columns import choose_encoding, separation_note
+from distsgda.data.from_files import Files, stored_encoding
 from distsgda.data.holding_out import held_out
 from distsgda.data.labels import (
     MISSING,
@@ -22,7 +21,7 @@ from distsgda.data.labels import (
     ordered,
 )
 from distsgda.data.normalization import encoded
-from distsgda.data.python_objects import column_names, in_order
+from distsgda.data.python_objects import as_matrix, column_names, in_order, is_dataset
 from distsgda.data.source import COMMON, FileContents, Supplied
 from distsgda.errors import InputError
 
@@ -33,8 +32,11 @@ def holds_labels(config: Config, supplied: Supplied) -> bool:
     return is_frames and (config.data.label is not None or needs_two_classes(config))
 
 
-def as_files(config: Config, supplied: Supplied) -> tuple[Files, Files, Files]:
-    """The training, test and validation tables of DataFrames that hold their labels."""
+def as_files(config: Config, supplied: Supplied, held: range) -> tuple[Files, Files, Files]:
+    """The training, test and validation tables of DataFrames that hold their labels.
+
+    Of shards, only those of the workers in `held` are read.
+    """
     from distsgda.data.cells import frame_of
     from distsgda.data.read_tables import contents_of
 
@@ -46,7 +48,8 @@ def as_files(config: Config, supplied: Supplied) -> tuple[Files, Files, Files]:
             raise InputError(f"{name} must be a DataFrame with rows, and with labels as in data.")
         return contents_of(frame_of(rows, name), config.data, training)
 
-    train = {i: read(rows, f"shards[{i}]", True) for i, rows in enumerate(supplied.shards or ())}
+    shards = supplied.shards
+    train = {i: read(shards[i], f"shards[{i}]", True) for i in held} if shards else {}
     test, validation = (
         {} if (rows := getattr(supplied, name)) is None else {COMMON: read(rows, name)}
         for name in ("test_data", "validation_data")
@@ -59,16 +62,16 @@ def encode_frames(config: Config, supplied: Supplied) -> tuple[Config, Supplied,
 
     Frames that are all plain numbers, with numbers as labels, stay as they were given.
     """
-    pairs = [_pair(each) for each in _training(supplied)]
-    if not all(column_names(rows) and len(rows) for rows, _ in pairs):
+    frames = [_pair(each)[0] for each in _training(supplied)]
+    if not all(column_names(rows) and len(rows) for rows in frames):
         return config, supplied, {}
     config, supplied, kept = _encode_labels(config, supplied)
-    pairs = [_pair(each) for each in _training(supplied)]
-    if any(labels is not None and np.size(labels) != len(rows) for rows, labels in pairs):
-        pairs = [(rows, None) for rows, _ in pairs]
-
-    files = [_training_part(config, part, *pair) for part, pair in enumerate(pairs)]
-    is_bare = pairs[0][1] is None
+    names, labels = column_names(frames[0]) or [], [*map(_labels, _training(supplied))]
+    files = [
+        _training_part(config, part, in_order(rows, names, f"shards[{part}]"), labels[part])
+        for part, rows in enumerate(frames)
+    ]
+    is_bare = labels[0] is None
     encoding, notes = choose_encoding(config.data, lambda f: [f(file) for file in files], is_bare)
     stored = stored_encoding(encoding, config.data, files[0].decimal)
     values = ordered(value for file in files for value in file.labels.values)
@@ -78,16 +81,17 @@ def encode_frames(config: Config, supplied: Supplied) -> tuple[Config, Supplied,
             for f in files
         ]
         notes |= separation_note(encoding, values[1:], lambda f: [f(file) for file in coded])
-    if not encoding.categories and not notes.keys() & {"filled", "left out"}:
-        if config.data.features is None and config.data.drop is None and _are_plain(supplied):
-            return config, supplied, kept | {"notes": notes}
-    elif encoding.categories and config.data.normalize is None:
+    if len(encoding.columns) == len(names) and not encoding.categories and _are_plain(supplied):
+        return config, supplied, kept | {"notes": notes}
+    if encoding.categories and config.data.normalize is None:
         # Nobody can have scaled features that did not exist yet.
         config = replace(config, data=replace(config.data, normalize="standard"))
 
     def encode(data: Any, name: str) -> Any:
         rows, labels = _pair(data)
-        features = encoded(stored, _with_all_columns(rows, encoding, name), name)
+        if is_dataset(rows) or not hasattr(rows, "shape"):
+            raise InputError(f"The rows of {name} must be a DataFrame, as the training rows are.")
+        features = encoded(stored, rows, name)
         return features if labels is None else type(data)((features, labels))
 
     kept |= {"encoding": stored, "features": encoding.features, "notes": notes}
@@ -100,6 +104,15 @@ def _training(supplied: Supplied) -> list[Any]:
 
 def _pair(data: Any) -> tuple[Any, Any]:
     return (*data,) if type(data) in (tuple, list) and len(data) == 2 else (data, None)
+
+
+def _labels(data: Any) -> Any:
+    """A pair's labels as an array, if it has one a row."""
+    rows, labels = _pair(data)
+    if not hasattr(labels, "__array__") or not hasattr(rows, "shape"):
+        return None
+    array = as_matrix(labels, "the labels") if hasattr(labels, "detach") else np.asarray(labels)
+    return array.ravel() if array.size == rows.shape[0] else None
 
 
 def _each(supplied: Supplied, change: Callable[[Any, str], Any]) -> Supplied:
@@ -127,22 +140,14 @@ def _are_plain(supplied: Supplied) -> bool:
     return all(found)
 
 
-def _with_all_columns(rows: Any, encoding: Encoding, name: str) -> Any:
-    """A shard may lack a column, as a site's file may. It is then missing in every row."""
-    names = column_names(rows)
-    if names is None or not hasattr(rows, "assign") or not name.startswith(("shards", "neigh")):
-        return rows
-    known = {each.casefold() for each in names}
-    return rows.assign(**{c: np.nan for c in encoding.columns if c.casefold() not in known})
-
-
 def _training_part(config: Config, part: int, rows: Any, labels: Any) -> FileContents:
     """A training frame's cells, without the rows that `data.validation_fraction` will take."""
     from distsgda.data.cells import frame_of
     from distsgda.data.read_tables import contents_of
 
-    column = np.zeros(len(rows)) if labels is None else np.asarray(labels).ravel()
-    values, codes = np.unique(column, return_inverse=True)
+    values, codes = np.unique(
+        np.zeros(len(rows)) if labels is None else labels, return_inverse=True
+    )
     given = Categories(values.tolist(), codes)
     contents = contents_of(frame_of(rows, "the data"), config.data, True, given)
     if not config.data.validation_fraction:
@@ -153,12 +158,12 @@ def _training_part(config: Config, part: int, rows: Any, labels: Any) -> FileCon
 
 def _encode_labels(config: Config, supplied: Supplied) -> tuple[Config, Supplied, dict[str, Any]]:
     """The data with text labels as numbers: 1 for positive, or else each class's place."""
-    given = [_pair(each)[1] for each in _training(supplied)]
-    if any(labels is None or np.asarray(labels).dtype.kind not in "OSU" for labels in given):
+    given = [*map(_labels, _training(supplied))]
+    if any(labels is None or labels.dtype.kind not in "OSU" for labels in given):
         return config, supplied, {}
 
     def categories(labels: Any) -> Categories:
-        return Categories.of(np.array(["" if v is None else str(v) for v in np.ravel(labels)]))
+        return Categories.of(np.array(["" if v is None else str(v) for v in labels]))
 
     values = ordered(value for labels in given for value in categories(labels).values)
     if MISSING.intersection(values):
@@ -169,7 +174,7 @@ def _encode_labels(config: Config, supplied: Supplied) -> tuple[Config, Supplied
     numbers = {v: int(v in positive) if positive else place for place, v in enumerate(values)}
 
     def encode(data: Any, name: str) -> Any:
-        rows, labels = _pair(data)
+        rows, labels = _pair(data)[0], _labels(data)
         if labels is None:
             return data
         found = categories(labels)

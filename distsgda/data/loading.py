@@ -35,7 +35,7 @@ def load(config: Config, supplied: Supplied, held: range, gather: Gather) -> Sou
             )
     if supplied.data is not None or supplied.shards is not None:
         if holds_labels(config, supplied):
-            return _load_frames(config, supplied)
+            return _load_frames(config, supplied, held, gather)
         room = min(gather(room_for_datasets(config.data)))
         config, supplied, encoding = encode_frames(config, supplied)
         source = source_from_python(config, supplied, len(held) / workers, room)
@@ -62,7 +62,7 @@ def count_workers(config: Config, supplied: Supplied) -> int | None:
     if supplied.shards is not None:
         return len(supplied.shards)
     if config.data.partition == "column" and holds_labels(config, supplied):
-        sites = as_files(config, supplied)[0][COMMON].sites
+        sites = as_files(config, supplied, range(0))[0][COMMON].sites
         return len(sites.values) if sites else None
     if supplied.data is not None or supplied.draw or config.data.name != "file":
         return None
@@ -111,9 +111,9 @@ def _load_users(config: Config) -> Source:
     return source_from_files(config, Path(train[COMMON].name).name, train, test, validation)
 
 
-def _load_frames(config: Config, supplied: Supplied) -> Source:
-    """DataFrames that hold their labels, which go the way of files. Every process has them all."""
-    train, test, validation = as_files(config, supplied)
+def _load_frames(config: Config, supplied: Supplied, held: range, gather: Gather) -> Source:
+    """DataFrames that hold their labels, which go the way of files."""
+    train, test, validation = as_files(config, supplied, held)
     if config.data.partition == "column" and config.data.site is None:
         raise InputError("data.partition=column needs a column. Name it with data.site.")
     if test:
@@ -123,8 +123,8 @@ def _load_frames(config: Config, supplied: Supplied) -> Source:
         train, test = _split(train, config.data, "test")
     if not validation:
         train, validation = _split(train, config.data, "validation")
-    source = source_from_files(config, "supplied data", train, test, validation)
-    return replace(source, private=False)
+    shared = None if COMMON in train else gather
+    return source_from_files(config, "supplied data", train, test, validation, shared)
 
 
 def _split(whole: Files, data: DataConfig, purpose: str) -> tuple[Files, Files]:

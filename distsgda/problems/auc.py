@@ -52,7 +52,10 @@ def auc(*, data: DataFacts, radius: float | None = None, scorer: Any = None) -> 
     """
     p = data.positive_rate
     if p is None or (data.features is None and scorer is None):
-        raise InputError("problem=auc needs data as (features, labels), with two label values.")
+        raise InputError(
+            "problem=auc needs data as (features, labels), with two label values."
+            + " Name the positive classes with data.positive." * bool(data.classes)
+        )
     if radius is not None and not 0 < radius < math.inf:
         raise InputError(f"problem.radius={radius} is not allowed: use a positive number or null.")
     if scorer is not None and (radius is not None or data.sparse):

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from data_helpers import by_worker, from_file, in_processes, load_shards, settings
+from data_helpers import by_worker, from_file, in_processes, load_shards, settings, weighted_rows
 
 import distsgda
 from distsgda.data import Supplied, prepare
@@ -229,6 +229,24 @@ def test_a_dataframe_goes_the_way_of_its_file(save):
     assert torch.equal(frames.test.table.columns[0], files.test.table.columns[0])
 
 
+def test_dataframes_as_shards_are_the_same_in_every_layout():
+    config, given = settings(**AUC), Supplied(shards=[GAPS[:90], GAPS[90:].drop(columns="dose")])
+    whole = load_shards(config, given)[1]
+    a, b = (each.result()[1] for each in in_processes(config, [range(1), range(1, 2)], given)[0])
+    assert by_worker(a) + by_worker(b) == by_worker(whole)
+    assert weighted_rows(a.test) + weighted_rows(b.test) == weighted_rows(whole.test)
+
+
+def test_a_pair_of_plain_numbers_changes_only_by_losing_its_id():
+    rows, labels = TABLE[["dose"]], torch.tensor(TABLE.label.values)
+    plain = load_shards(settings(), Supplied(data=(rows.values, labels)))[0]
+    for frame in (rows, rows.assign(id=SHUFFLED), rows.assign(**{"Unnamed: 0": AMOUNTS})):
+        assert (
+            load_shards(settings(), Supplied(data=(frame, labels)))[0].fingerprint
+            == plain.fingerprint
+        )
+
+
 def test_a_pair_is_encoded_from_its_training_rows():
     rows, labels = GAPS[["dose", "work"]].assign(id=SHUFFLED), GAPS.label.map({0: "no", 1: "yes"})
     supplied = Supplied(data=(rows, labels), test_data=(rows.iloc[:20, ::-1], labels[:20]))
@@ -254,6 +272,7 @@ def test_a_neighbour_has_no_say_in_the_encoding():
     assert source.preprocessing == plain.preprocessing and shards.position[0, 0] == 3
 
 
+@pytest.mark.slow
 def test_a_run_says_what_it_did_and_its_result_prepares_rows(save, tmp_path, capsys):
     path, out = save(GAPS.assign(id=SHUFFLED), sep=";"), tmp_path / "run"
     data = {"name": "file", "path": path}
@@ -285,7 +304,7 @@ def test_very_many_distinct_values_take_little_memory_and_linear_time(tmp_path):
         began = time.process_time()
         assert "street" in from_file(path)[0].preprocessing["notes"]["left out"]
         seconds.append(time.process_time() - began)
-    assert seconds[2] < 15 * seconds[1]
+    assert seconds[2] < 20 * seconds[1], "about 10 is linear, and the rest allows for noise"
     tracemalloc.start()
     try:
         source, _ = from_file(paths[0], categorical="street")

@@ -34,7 +34,7 @@ def from_file(path, workers=None, **data):
     return load_shards(settings(given, workers=workers, problem={"name": "auc"}))
 
 
-def in_processes(config, layout):
+def in_processes(config, layout, supplied=None):
     """A future for each range of workers, run side by side, and all the JSON that they sent."""
     barrier, slots, sent = threading.Barrier(len(layout), timeout=10), {}, []
 
@@ -51,7 +51,7 @@ def in_processes(config, layout):
         world.rank, world.size, world._gather = rank, len(layout), gather
         world.hosts, world._nodes = [0] * world.size, world._nodes * world.size
         with world.sharing_errors():
-            return load_shards(config, held=layout[rank], gather=world.gather)
+            return load_shards(config, supplied, layout[rank], world.gather)
 
     with ThreadPoolExecutor(len(layout)) as pool:
         return [pool.submit(process, rank) for rank in range(len(layout))], sent
