@@ -4,7 +4,7 @@
 
     loading         picks the reader for the settings, and splits files with `holding_out`
     read_files      finds files, and reads LIBSVM and npz; `read_leaf` reads LEAF's JSON
-    read_tables     reads tables; `read_csv` finds one in a text, and `cells` reads its cells
+    read_tables     reads tables, with `read_csv`, `headers` and `cells`
     choose_columns  which columns are numbers, categories or no features, as an `encoding`
     named           digits, w5a, MNIST and Adult, fetched by `downloads`
     from_files      a `Source` from what those read, with `labels` and `normalization`

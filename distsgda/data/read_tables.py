@@ -16,15 +16,9 @@ import pyarrow.compute as pc
 from distsgda.config.schema import DataConfig, listed
 from distsgda.data.cells import Frame, categories_of, parse, unique_names
 from distsgda.data.checks import first_few, quote, require_room
+from distsgda.data.headers import HEAD_ROWS, Head, label_places, without_blank_rows
 from distsgda.data.labels import MISSING, USUAL_LABELS, Categories, canonical
-from distsgda.data.read_csv import (
-    HEAD_ROWS,
-    Head,
-    label_places,
-    read_csv,
-    read_text,
-    without_blank_rows,
-)
+from distsgda.data.read_csv import read_csv, read_text
 from distsgda.data.source import FileContents
 from distsgda.errors import InputError
 
@@ -174,7 +168,7 @@ def _read_workbook(path: Path, data: DataConfig) -> Frame:
     """The sheet that `data.sheet` names, or else the only one that has the label's column."""
     import python_calamine
 
-    _require_workbook_room(path, data)
+    require_workbook_room(path, data)
     try:
         with python_calamine.CalamineWorkbook.from_path(path) as book:
             wanted = [name for name in book.sheet_names if data.sheet in (None, name)]
@@ -195,7 +189,7 @@ def _read_workbook(path: Path, data: DataConfig) -> Frame:
     return replace(frame, remarks=(f"sheet {name}",) * (len(filled) > 1) + frame.remarks)
 
 
-def _require_workbook_room(path: Path, data: DataConfig) -> None:
+def require_workbook_room(path: Path, data: DataConfig) -> None:
     """Refuse a workbook that is too large. One far-off cell makes all those before it take room."""
     cells, size = 0, path.stat().st_size
     if zipfile.is_zipfile(path):
