@@ -83,10 +83,10 @@ def _sheet(path: Path) -> Rows:
     """The cells of a workbook's only sheet that has any."""
     import python_calamine
 
-    from distsgda.data.read_tables import _require_workbook_room
+    from distsgda.data.read_tables import require_workbook_room
 
     try:
-        _require_workbook_room(path, DataConfig())
+        require_workbook_room(path, DataConfig())
         with python_calamine.CalamineWorkbook.from_path(path) as book:
             opened = (book.get_sheet_by_name(n, load_merged_cells=False) for n in book.sheet_names)
             sheets = [sheet.to_python() for sheet in opened]
