@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from distsgda.data.checks import quote
+from distsgda.data.checks import first_few, quote
 from distsgda.data.encoding import Column
 from distsgda.data.labels import MISSING, Categories, canonical
 from distsgda.errors import InputError
@@ -105,8 +105,8 @@ def categories_of(column: pa.ChunkedArray, decimal: str | None) -> Categories:
 
 def parse(
     frame: Frame, names: Iterable[str], decimal: str | None, missing: Iterable[Any]
-) -> tuple[dict[str, Column], str | None]:
-    """These columns, which are taken out of the frame, and their decimal mark if it is known.
+) -> tuple[dict[str, Column], str | None, list[str]]:
+    """These columns, which leave the frame, their decimal mark if it is known, and remarks on it.
 
     A cell such as 1,250 is read by the mark that other cells of its column show, or else by that
     of the other columns.
@@ -133,12 +133,12 @@ def parse(
             shown[name] = "point" if is_written else None
 
     marks = set(shown.values()) - {None}
-    usual = decimal or (marks.pop() if len(marks) == 1 else frame.decimal)
+    usual = decimal or (min(marks) if len(marks) == 1 else frame.decimal)
     absent = MISSING - {"inf", "-inf"} | set(map(canonical, missing))
     absent_numbers = [value for value in absent if not isinstance(value, str)]
-    columns = {}
+    columns, unclear = {}, []
     for name in order:
-        if decimal and shown[name] not in (None, decimal):
+        if decimal and shown[name] and decimal not in marks:
             raise InputError(
                 f"{frame.name}: the column {name!r} has decimal {shown[name]}s, but "
                 f"data.decimal={decimal}. Leave data.decimal unset."
@@ -148,9 +148,15 @@ def parse(
         else:
             if not (mark := shown[name] or usual):
                 spelled[name].require_no_comma(frame, name)
+                unclear += [name] * bool(spelled[name].numbers_with(".").any())
             found = spelled.pop(name).column(mark or "point", absent)
         columns[name] = found.without(np.isin(found.numbers, absent_numbers))
-    return columns, usual
+    remarks = ["decimal commas"] * ("comma" in {usual, *marks})
+    if unclear:
+        remarks.append(
+            f"points in {first_few(unclear)} read as decimals (data.decimal=comma for thousands)"
+        )
+    return columns, usual, remarks
 
 
 def parse_again(rows: Any, names: list[str], stored: Mapping[str, Any]) -> dict[str, Column]:
@@ -184,10 +190,14 @@ class _Spellings:
             return None
         return "point" if lead > 0 else "comma"
 
+    def numbers_with(self, sign: str) -> NDArray[np.bool_]:
+        """For each cell, whether it has this sign and is a number under either decimal mark."""
+        has_sign = np.asarray(pc.match_substring(self.cells, sign))
+        return has_sign & self.fits["point"] & self.fits["comma"]
+
     def require_no_comma(self, frame: Frame, name: str) -> None:
         """Refuse a number with a comma, where nothing shows the decimal mark."""
-        unclear = self.fits["point"] & np.asarray(pc.match_substring(self.cells, ","))
-        if unclear.any():
+        if (unclear := self.numbers_with(",")).any():
             raise InputError(
                 f"{frame.name}: the comma in {quote(self.cells[int(unclear.argmax())])}, in the "
                 f"column {name!r}, may mark decimals or thousands. Set data.decimal=comma for "
@@ -209,7 +219,9 @@ class _Spellings:
 
         words = pa.array([value for value in absent if isinstance(value, str)], self.cells.type)
         is_text = np.isnan(numbers) & ~np.asarray(pc.is_in(self.cells, words))
-        texts = self.cells.filter(is_text).dictionary_encode()
+        # Files in the style of C4.5 may end each row with a full stop.
+        texts = pc.replace_substring_regex(self.cells.filter(is_text), r"(\pL\pL)\.$", r"\1")
+        texts = texts.dictionary_encode()
         places = np.full(len(numbers), -1, np.int32)
         places[is_text] = texts.indices.to_numpy()
         codes = places[self.codes] if is_text.any() else None

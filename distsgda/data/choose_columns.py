@@ -72,7 +72,7 @@ def choose_encoding(
         for name, pairs in file.items():
             frequencies[name].update(dict(pairs))
 
-    fills, categories = {}, {}
+    fills, categories, rare = {}, {}, {}
     for name in kept:
         each = counts[name]
         if name not in frequencies:
@@ -86,7 +86,7 @@ def choose_encoding(
         elif len(frequent) == 1 and covered == rows:
             left_out[name] = "one value"
         else:
-            categories[name] = ordered(frequent)
+            categories[name], rare[name] = ordered(frequent), each.numbers + each.texts - covered
             # Where a mark such as `x` stands among empty cells, the empty ones mean "no".
             fills[name] = categories[name].index(frequent[0]) if len(frequent) > 1 else -1
 
@@ -97,7 +97,7 @@ def choose_encoding(
             "Check data.drop, or name columns in data.features."
         )
     encoding = Encoding(list(fills), list(fills.values()), categories)
-    return encoding, _notes(encoding, counts, left_out, rows)
+    return encoding, _notes(encoding, counts, left_out, rare, rows)
 
 
 def separation_note(
@@ -246,7 +246,11 @@ def _frequent_values(file: FileContents, names: list[str]) -> dict[str, list[tup
 
 
 def _notes(
-    encoding: Encoding, counts: dict[str, _Counts], left_out: dict[str, str], rows: int
+    encoding: Encoding,
+    counts: dict[str, _Counts],
+    left_out: dict[str, str],
+    rare: dict[str, int],
+    rows: int,
 ) -> dict[str, str]:
     coded = encoding.categories
     numbers = [name for name in encoding.columns if name not in coded]
@@ -266,6 +270,8 @@ def _notes(
     if coded:
         sizes = first_few(f"{name} ({len(values)})" for name, values in coded.items())
         notes["encoded"] = f"{len(coded):,} with a 0/1 feature for each category: {sizes}"
+    if cells := first_few(f"{name} ({count:,})" for name, count in rare.items() if count):
+        notes["rare"] = f"training cells whose category is too rare to get a feature: {cells}"
     if gaps:
         notes["filled"] = (
             f"{sum(gaps.values()):,} of the training cells, with the mean or the most frequent "

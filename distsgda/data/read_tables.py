@@ -51,8 +51,8 @@ def contents_of(
     remarks += ["row names left out"] * (_INDEX in frame.columns.keys() - taken and not names)
     names = names or [name for name in frame.columns if name not in taken and name != _INDEX]
 
-    cells, decimal = parse(frame, names, data.decimal, listed(data.missing))
-    remarks += ["decimal commas"] * (decimal == "comma")
+    cells, decimal, on_numbers = parse(frame, names, data.decimal, listed(data.missing))
+    remarks += on_numbers
     labels = labels or categories_of(frame.columns[label[0]], decimal)
     unlabelled = labels.among(MISSING.union(map(canonical, listed(data.missing))) if label else ())
     if unlabelled.all():

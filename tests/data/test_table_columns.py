@@ -77,6 +77,14 @@ def test_a_test_file_may_have_new_categories_and_full_stops(save):
     assert labels.tolist() == TABLE.label.tolist()
 
 
+def test_a_category_of_one_row_gets_no_feature_and_is_counted(save):
+    table = TABLE.copy()
+    table.loc[[0, 1], "work"] = ["Ship", "Circus"]
+    source, shards = from_file(save(table), test_fraction=0, normalize="none")
+    assert shards.table.columns[0][:3, 1:].sum(1).tolist() == [0, 0, 1]
+    assert source.preprocessing["notes"]["rare"].endswith(": work (2)")
+
+
 def test_rows_without_a_label_are_left_out_and_keep_their_numbers(save):
     table = TABLE.astype(object)
     table.loc[[3, 50], ["dose", "label"]] = ["not measured", None]

@@ -75,6 +75,7 @@ SAVED = {
     "aligned.txt": spelled("town", '"{}"'.format).to_string(index=False),
     "row names.txt": csv(sep=" ", index=True, index_label=False),
     "spaces before quotes.csv": csv(quoting=1).replace('","', '", "'),
+    "full stops.csv": CSV.replace("Bern,", "Bern.,", 3),
     "old mac.csv": CSV.replace("\n", "\r"),
     "windows.csv": CSV.replace("\n", "\r\n").encode("cp1252"),
     "unicode.txt": csv(sep="\t").encode("utf-16"),
@@ -138,6 +139,7 @@ def test_what_was_left_out_around_the_data_is_said(read):
 
 
 UNCLEAR = csv(spelled("income", lambda n: f"{n + 1000:,}").drop(columns="dose"), sep=";")
+MIXED = csv(POINTED.assign(age=TABLE.age.map("{},0".format)), sep=";")
 STRAY = CSV.replace(f"\n{TABLE.age[0]},", "\nold,", 1)
 RUSSIAN = CSV.replace("outcome", "исход").replace("ö", "o").encode("cp1251")
 JAPANESE = CSV.replace("Köln", "東京、").encode("shift_jis")
@@ -175,6 +177,20 @@ def test_each_messages_advice_works(read, name, content, given, advice, first):
     rows = read(name, content, **given | advice)[0].train.table
     assert rows.count == 60
     assert rows.take(np.arange(1))[0][0, : len(first)].tolist() == pytest.approx(first)
+
+
+@pytest.mark.parametrize("content", [csv(POINTED.drop(columns="dose"), sep=";"), MIXED], ids=len)
+def test_points_that_may_mark_thousands_are_pointed_out(read, content):
+    def incomes(**data):
+        source, _ = read("a.csv", content, normalize="none", test_fraction=0, **data)
+        place = source.preprocessing["features"].index("income")
+        return source.train.table.take(np.arange(60))[0][:, place].tolist(), source.preprocessing
+
+    values, stored = incomes()
+    assert values == POINTED.income.map(float).tolist()
+    assert "points in income read as decimals (data.decimal=comma" in stored["notes"]["file"]
+    values, stored = incomes(decimal="comma")
+    assert values == TABLE.income.tolist() and "points" not in stored["notes"]["file"]
 
 
 def test_a_workbook_with_a_far_cell_is_refused_before_it_is_read(read):
