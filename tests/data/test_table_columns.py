@@ -201,6 +201,14 @@ def test_sites_agree_by_aggregates_in_every_layout(save):
     assert not any(repr(dose) in said for dose in table.dose.dropna().tolist())
 
 
+def test_a_dropped_column_is_not_sent(save):
+    paths = [save(TABLE[:90], "0.csv"), save(TABLE[90:], "1.csv")]
+    config = settings({"name": "file", "path": paths, "drop": "work"}, workers=2)
+    futures, sent = in_processes(config, [range(1), range(1, 2)])
+    assert [future.result()[0].facts.features for future in futures] == [1, 1]
+    assert not any(word in "".join(sent).lower() for word in ('"work"', '"mine"'))
+
+
 def test_files_without_a_header_must_be_equally_wide(save):
     paths = [save(TABLE.iloc[:, ::-1], "0.csv", header=False)]
     paths.append(save(TABLE[["label", "dose"]], "1.csv", header=False))

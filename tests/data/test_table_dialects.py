@@ -144,7 +144,8 @@ STRAY = CSV.replace(f"\n{TABLE.age[0]},", "\nold,", 1)
 RUSSIAN = CSV.replace("outcome", "исход").replace("ö", "o").encode("cp1251")
 JAPANESE = CSV.replace("Köln", "東京、").encode("shift_jis")
 TWO_SHEETS = workbook(Old=(TABLE[:30], 0), New=(TABLE, 0))
-FIRST = [*TABLE.iloc[0, :3], 0, 0, 1][:3]
+NESTED = TABLE.assign(visits=[[1, 2]] * 60).to_parquet()
+FIRST = [*TABLE.iloc[0, :3]]
 
 
 @pytest.mark.parametrize(
@@ -165,6 +166,8 @@ FIRST = [*TABLE.iloc[0, :3], 0, 0, 1][:3]
         ("a.csv", RUSSIAN, {"label": "исход"}, {"encoding": "cp1251"}, FIRST),
         ("a.csv", JAPANESE, {}, {"encoding": "shift_jis"}, FIRST),
         ("a.xlsx", TWO_SHEETS, {}, {"sheet": "New"}, FIRST),
+        ("a.parquet", NESTED, {}, {"drop": "visits"}, FIRST),
+        ("a.csv", CSV, {"features": ["age", "outcome"]}, {"features": ["age"]}, FIRST[:1]),
         ("a.xls", CSV, {}, {"format": "csv"}, FIRST),
         ("a.csv", csv(TABLE[["outcome"]].assign(id=range(60))), {}, {"features": "id"}, [0]),
     ],
@@ -191,6 +194,18 @@ def test_points_that_may_mark_thousands_are_pointed_out(read, content):
     assert "points in income read as decimals (data.decimal=comma" in stored["notes"]["file"]
     values, stored = incomes(decimal="comma")
     assert values == TABLE.income.tolist() and "points" not in stored["notes"]["file"]
+
+
+@pytest.mark.parametrize(
+    ("test", "given", "cause"),
+    [(TABLE.drop(columns="age"), {}, "lacks the column"), (TABLE, {"group": "age"}, "has rows in")],
+)
+def test_the_advice_on_a_test_file_works(read, tmp_path, test, given, cause):
+    (path := tmp_path / "test.csv").write_text(csv(test), "utf-8")
+    with pytest.raises(InputError, match=f"{cause}.*data.drop"):
+        read("a.csv", CSV, test_path=str(path), **given)
+    _, shards = read("a.csv", CSV, test_path=str(path), drop="age", normalize="none")
+    assert shards.test.table.columns[0][:, 0].tolist() == TABLE.dose.tolist()
 
 
 def test_a_workbook_with_a_far_cell_is_refused_before_it_is_read(read):
