@@ -132,7 +132,7 @@ def parse(
             is_written = pa.types.is_string(column.type) and not _are_whole(numbers)
             shown[name] = "point" if is_written else None
 
-    marks = set(shown.values()) - {None}
+    marks = {mark for mark in shown.values() if mark}
     usual = decimal or (min(marks) if len(marks) == 1 else frame.decimal)
     absent = MISSING - {"inf", "-inf"} | set(map(canonical, missing))
     absent_numbers = [value for value in absent if not isinstance(value, str)]
