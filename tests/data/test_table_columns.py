@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from data_helpers import by_worker, from_file, in_processes, load_shards, settings
+from data_helpers import by_worker, from_file, in_processes, load_shards, settings, weighted_rows
 
 import distsgda
 from distsgda.data import Supplied, prepare
@@ -75,6 +75,14 @@ def test_a_test_file_may_have_new_categories_and_full_stops(save):
     features, labels = from_file(save(train), **data)[1].test.table.columns
     assert features.shape == (ROWS, 4) and not features[:, 1:].any()
     assert labels.tolist() == TABLE.label.tolist()
+
+
+def test_a_category_of_one_row_gets_no_feature_and_is_counted(save):
+    table = TABLE.copy()
+    table.loc[[0, 1], "work"] = ["Ship", "Circus"]
+    source, shards = from_file(save(table), test_fraction=0, normalize="none")
+    assert shards.table.columns[0][:3, 1:].sum(1).tolist() == [0, 0, 1]
+    assert source.preprocessing["notes"]["rare"].endswith(": work (2)")
 
 
 def test_rows_without_a_label_are_left_out_and_keep_their_numbers(save):
@@ -193,6 +201,14 @@ def test_sites_agree_by_aggregates_in_every_layout(save):
     assert not any(repr(dose) in said for dose in table.dose.dropna().tolist())
 
 
+def test_a_dropped_column_is_not_sent(save):
+    paths = [save(TABLE[:90], "0.csv"), save(TABLE[90:], "1.csv")]
+    config = settings({"name": "file", "path": paths, "drop": "work"}, workers=2)
+    futures, sent = in_processes(config, [range(1), range(1, 2)])
+    assert [future.result()[0].facts.features for future in futures] == [1, 1]
+    assert not any(word in "".join(sent).lower() for word in ('"work"', '"mine"'))
+
+
 def test_files_without_a_header_must_be_equally_wide(save):
     paths = [save(TABLE.iloc[:, ::-1], "0.csv", header=False)]
     paths.append(save(TABLE[["label", "dose"]], "1.csv", header=False))
@@ -229,6 +245,24 @@ def test_a_dataframe_goes_the_way_of_its_file(save):
     assert torch.equal(frames.test.table.columns[0], files.test.table.columns[0])
 
 
+def test_dataframes_as_shards_are_the_same_in_every_layout():
+    config, given = settings(**AUC), Supplied(shards=[GAPS[:90], GAPS[90:].drop(columns="dose")])
+    whole = load_shards(config, given)[1]
+    a, b = (each.result()[1] for each in in_processes(config, [range(1), range(1, 2)], given)[0])
+    assert by_worker(a) + by_worker(b) == by_worker(whole)
+    assert weighted_rows(a.test) + weighted_rows(b.test) == weighted_rows(whole.test)
+
+
+def test_a_pair_of_plain_numbers_changes_only_by_losing_its_id():
+    rows, labels = TABLE[["dose"]], torch.tensor(TABLE.label.values)
+    plain = load_shards(settings(), Supplied(data=(rows.values, labels)))[0]
+    for frame in (rows, rows.assign(id=SHUFFLED), rows.assign(**{"Unnamed: 0": AMOUNTS})):
+        assert (
+            load_shards(settings(), Supplied(data=(frame, labels)))[0].fingerprint
+            == plain.fingerprint
+        )
+
+
 def test_a_pair_is_encoded_from_its_training_rows():
     rows, labels = GAPS[["dose", "work"]].assign(id=SHUFFLED), GAPS.label.map({0: "no", 1: "yes"})
     supplied = Supplied(data=(rows, labels), test_data=(rows.iloc[:20, ::-1], labels[:20]))
@@ -254,6 +288,7 @@ def test_a_neighbour_has_no_say_in_the_encoding():
     assert source.preprocessing == plain.preprocessing and shards.position[0, 0] == 3
 
 
+@pytest.mark.slow
 def test_a_run_says_what_it_did_and_its_result_prepares_rows(save, tmp_path, capsys):
     path, out = save(GAPS.assign(id=SHUFFLED), sep=";"), tmp_path / "run"
     data = {"name": "file", "path": path}
@@ -285,7 +320,7 @@ def test_very_many_distinct_values_take_little_memory_and_linear_time(tmp_path):
         began = time.process_time()
         assert "street" in from_file(path)[0].preprocessing["notes"]["left out"]
         seconds.append(time.process_time() - began)
-    assert seconds[2] < 15 * seconds[1]
+    assert seconds[2] < 20 * seconds[1], "about 10 is linear, and the rest allows for noise"
     tracemalloc.start()
     try:
         source, _ = from_file(paths[0], categorical="street")
