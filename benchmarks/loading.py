@@ -17,6 +17,8 @@ from distsgda.config import compose
 def write(path: str, rows: int) -> None:
     features = np.random.default_rng(0).normal(size=(rows, 20)).round(4)
     table = pd.DataFrame(features).add_prefix("feature")
+    for name in table.columns[14:]:  # Categories, as text.
+        table[name] = "level" + table[name].round().astype(int).astype(str)
     table.assign(label=(features[:, 0] > 0).astype(int)).to_csv(path, index=False)
 
 

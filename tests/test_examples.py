@@ -45,6 +45,7 @@ def test_deep_auc_scores_raw_rows(example):
     assert names["roc_auc_score"](names["far"], names["scores"]) > 0.98
 
 
+@pytest.mark.slow
 def test_own_rule_meets_the_contract(example):
     assert example("own_rule.py")["result"].summary["metrics"]["stability/argument"] > 0
 
@@ -144,6 +145,7 @@ def test_wgan_gp_learns_with_equal_twins_and_loads_by_name():
     assert images[..., 0].mean() < -0.7 < -0.3 < images[..., 3].mean()  # A dark edge, and ink.
 
 
+@pytest.mark.slow
 def test_the_cnn_recipe_learns_the_digits(example):
     metrics = example("cnn_digits.py", "4")["result"].summary["metrics"]
     assert metrics["accuracy/validation"] > 0.4 and metrics["stability/loss"] > 0

@@ -59,6 +59,7 @@ def many_distributions():
     return zoo.against_linear(zoo.mlp(nn.RReLU()), loss)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kind",
     [

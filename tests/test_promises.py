@@ -88,6 +88,7 @@ def spread(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_layouts_agree(spread):
     for name in SWITCHES:
         alone = train(name, "alone")

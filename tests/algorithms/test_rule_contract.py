@@ -46,6 +46,7 @@ def lookahead():
     return runpy.run_path(str(EXAMPLE))["Lookahead"](spread=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", algorithms.BUILT_IN)
 def test_built_in_rules_and_switches_meet_the_contract(name):
     by_hand, switches = CASES[name]
@@ -59,6 +60,7 @@ def check_all_on_ranks():
     return len(CASES)
 
 
+@pytest.mark.slow
 def test_rules_and_switches_agree_across_processes():
     assert on_ranks(4, check_all_on_ranks) == [7] * 4
 

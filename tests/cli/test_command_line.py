@@ -77,6 +77,7 @@ def test_a_failure_is_one_line_and_an_exit_status(override, status, message):
     assert len(done.stderr.splitlines()) == 1 and message in done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "message"), [("topology=rign", "no topology=rign"), ("--multirun", "study")]
 )

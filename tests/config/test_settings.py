@@ -238,6 +238,7 @@ CALLS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("call", CALLS)
 def test_a_call_imports_from_the_current_folder_and_leaves_the_process_as_it_was(call, monkeypatch):
     import sklearn  # noqa: F401  These two set variables of their own when they are imported.

@@ -149,6 +149,7 @@ def test_layouts_agree(shadow, ranks):
         assert_same_metrics(distsgda.load(f"{shadow}/{name}").metrics, alone.metrics)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_a_resume_is_exact_and_twins_on_the_same_data_stay_equal(name):
     train(**CASES[name], rounds=2, out="resumed")

@@ -39,6 +39,7 @@ def alone(tmp_path_factory):
     return train_each({**AUC, "topology": t, "out": folder / t} for t in ("complete", "star"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("processes", "shadow"),
     [(1, "inline"), (2, "group"), (2, "inline"), (3, "inline"), (8, "group"), (8, "inline")],
@@ -94,6 +95,7 @@ def test_the_same_command_repeats_bit_for_bit():
     torch.testing.assert_close(first[2], second[2], rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("processes", "shadow"), [(1, "inline"), (3, "inline"), (4, "group")])
 def test_twins_on_the_same_data_stay_exactly_equal(processes, shadow):
     unperturbed = {"perturb": "none", "shadow": shadow}
@@ -109,6 +111,7 @@ def test_twins_on_the_same_data_stay_exactly_equal(processes, shadow):
         assert stability(metrics).size and not stability(metrics).any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["vectorised", "inplace"])
 @pytest.mark.parametrize("widths", [[1], [3, 7], [13, 31, 5], [67, 129]])
 def test_twins_stay_exactly_equal_at_odd_widths(widths, engine):

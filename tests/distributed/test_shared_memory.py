@@ -22,6 +22,7 @@ def train(settings):
     return result.metrics, result.summary, result.tensors
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("processes", "settings"),
     [

@@ -1,5 +1,6 @@
 """The cost model of docs/multi-node.md, against the messages that ranks count as they send them."""
 
+import pytest
 from support import on_ranks
 
 import distsgda
@@ -15,6 +16,7 @@ def runs():
     return {name: distsgda.train(topology=name, out=name, **settings).summary for name in LINKS}
 
 
+@pytest.mark.slow
 def test_each_link_carries_one_model_each_way_for_each_side():
     summaries = on_ranks(WORKERS, runs)[0]
     measuring = {name: s["traffic"]["measuring"]["bytes"] for name, s in summaries.items()}

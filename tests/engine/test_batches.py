@@ -115,6 +115,7 @@ def in_two_layouts():
     return [epochs_with_dropout(shadow=shadow, engine="inplace") for shadow in ("group", "inline")]
 
 
+@pytest.mark.slow
 def test_epochs_of_uneven_shards_are_the_same_for_twins_in_every_layout_and_across_a_resume():
     tensors, metrics = epochs_with_dropout()
     stored = {"checkpoints": True, "out": "run"}

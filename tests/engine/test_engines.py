@@ -29,6 +29,7 @@ def test_a_long_run_goes_on_without_a_compiler(monkeypatch, capsys):
         distsgda.train(engine="compiled")
 
 
+@pytest.mark.slow
 def test_another_rate_seed_or_length_reuses_the_compiled_kernel():
     from torch._dynamo.utils import counters
 
@@ -41,6 +42,7 @@ def test_another_rate_seed_or_length_reuses_the_compiled_kernel():
     assert counters["inductor"]["fxgraph_cache_miss"] == before["fxgraph_cache_miss"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["sgda", "momentum", "extragradient"])
 def test_the_in_place_gan_follows_the_plain_loop_in_float32(algorithm):
     settings = {"problem": {"name": "gan", "widths": [256, 320]}, "algorithm": algorithm, **GAN}

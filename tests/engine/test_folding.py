@@ -13,6 +13,7 @@ from distsgda.engine.tracing import aten
 SMALL = {"workers": 3, "rounds": 3, "local_steps": 3, "engine": "vectorised", "progress": False}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -72,6 +73,7 @@ def reading_statistics_that_batch_norm_moved(w, rows):
     return (rows @ w - mean).square().mean()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "value",
     [

@@ -13,6 +13,7 @@ import distsgda
 from distsgda.engine import kernel_cache as cache
 
 
+@pytest.mark.slow
 def test_an_unwritable_cache_gives_way_to_a_temporary_one(monkeypatch):
     Path("file").touch()
     monkeypatch.setenv(cache.VARIABLE, "file/cache")

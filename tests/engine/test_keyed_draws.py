@@ -166,6 +166,7 @@ def assert_engines_agree(problem, engines):
         assert not stability(found.metrics).any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [transformer, many_draws])
 def test_every_engine_gets_the_same_draws(kind):
     assert_engines_agree(zoo.build(kind), ["inplace", "vectorised"])

@@ -91,6 +91,7 @@ def random_runs():
     return [zoo.train(zoo.build(kind), shards=same_rows).metrics for kind in RANDOM]
 
 
+@pytest.mark.slow
 def test_own_randomness_is_shared_by_twins_and_layouts_but_not_by_workers():
     for alone, spread in zip(random_runs(), on_ranks(2, random_runs)[0], strict=True):
         assert_twins_equal(alone)

@@ -35,6 +35,7 @@ def finish_soon(*folders):
     return f"rounds={max(round for folder in folders for round in saved_rounds(folder)) + 10}"
 
 
+@pytest.mark.slow
 def test_a_cut_link_is_a_clear_error_and_the_run_resumes(hosts):
     settings = [*SMALL, "topology=complete"]
     pairs = [replace(host, processes=2) for host in hosts]
@@ -54,6 +55,7 @@ def test_a_cut_link_is_a_clear_error_and_the_run_resumes(hosts):
     assert not Path("host2/run").exists()
 
 
+@pytest.mark.slow
 def test_node_script_resumes_after_the_first_host_is_replaced_by_an_empty_one(hosts):
     settings = [*SMALL, "topology=ring"]
     with ExitStack() as running:
@@ -74,6 +76,7 @@ def test_node_script_resumes_after_the_first_host_is_replaced_by_an_empty_one(ho
     assert_close("host0/run", "run")
 
 
+@pytest.mark.slow
 def test_local_script_keeps_to_loopback_restarts_and_takes_its_ranks_with_it():
     variables = {"WORKERS": 6, "PROCESSES": 2, "MAX_RESTARTS": 1}
     with Launcher([LAUNCH / "local.sh", *SMALL, "rounds=100000"], **variables) as torchrun:

@@ -92,6 +92,7 @@ def spread_runs(out):
     return [(run.summary["metrics"], run.summary["intervals"]) for run in runs]
 
 
+@pytest.mark.slow
 def test_layouts_agree_on_intervals_and_on_metrics_of_the_whole_set():
     found, expected = on_ranks(2, spread_runs, "spread")[0], spread_runs("one")
     assert {"f1/test", "gap/objective"} <= expected[1][1].keys()

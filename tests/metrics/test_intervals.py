@@ -66,6 +66,7 @@ def test_shared_rows_are_counted_once():
     assert np.mean(high - low) / (2 * 1.96 * (GROUPS * (1 + 9 / 8)) ** 0.5) < 1.15
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["small-half", "large-all"])
 def test_intervals_hold_on_fresh_data(case, monkeypatch):
     """A short form of benchmarks/coverage.py. The replicates alone give a fifth of the width."""

@@ -115,6 +115,7 @@ def train_all(out):
         train(loss, out, shadow="group")
 
 
+@pytest.mark.slow
 def test_the_figures_are_the_same_with_a_shadow_group():
     on_ranks(4, train_all, "spread")
     for loss in LOSSES:

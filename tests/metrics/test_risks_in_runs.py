@@ -46,6 +46,7 @@ def test_auc_closed_forms_agree_with_the_solver(radius):
         assert solved["metrics"][name] == pytest.approx(by_rows[name], abs=1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "problem",
     [
@@ -147,6 +148,7 @@ def measured(out, shadow):
     return [(run.metrics, run.aggregate) for run in runs]
 
 
+@pytest.mark.slow
 def test_layouts_agree():
     spread = on_ranks(4, measured, "spread", "group")[0]
     for (metrics, aggregate), expected in zip(spread, measured("one", "inline"), strict=True):

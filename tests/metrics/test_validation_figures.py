@@ -21,6 +21,7 @@ def train(problem, out, **more):
     return distsgda.train(problem, data=TRAIN, out=Path(out, problem), **SETTINGS | more)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("problem", ["auc", "robust_logistic"])
 def test_validation_figures_and_intervals_are_those_of_the_same_rows_as_test_rows(problem):
     both = train(problem, "both", test_data=FIRST, validation_data=SECOND).summary

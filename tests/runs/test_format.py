@@ -73,6 +73,7 @@ def test_a_released_run_that_would_now_differ_opens_and_says_why_it_stops(
     assert len(distsgda.load(name).metrics) == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", released_runs.STUDIES)
 def test_a_released_study_opens_and_grows(name, released):
     earlier = distsgda.load_study(name)

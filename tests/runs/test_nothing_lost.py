@@ -92,6 +92,7 @@ def test_nothing_is_written_through_a_link(name):
     assert {file.name: file.read_text() for file in outside.iterdir()} == {"notes": "Mine."}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGUSR1])
 def test_a_hangup_or_a_schedulers_warning_saves_the_run(number):
     train(LONG, 2, Fault(number, victim=1, count=3), code=75)
@@ -117,6 +118,7 @@ def test_a_closed_output_saves_the_run():
     assert saved_rounds("run") == [summary("run")["round"]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGUSR1, 75), (signal.SIGQUIT, 131)])
 def test_the_launcher_says_saved_only_if_the_run_was(number, code):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
@@ -152,6 +154,7 @@ def test_a_forked_pool_trains_after_its_parent_has():
     assert subprocess.run([sys.executable, "-c", FORKED_POOL], timeout=120).returncode == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keep", [0, 0.5])
 @pytest.mark.parametrize("name", ["config.yaml", "contributions.safetensors", "metrics.csv"])
 def test_a_study_names_a_damaged_file_and_a_remedy_that_works(name, keep):

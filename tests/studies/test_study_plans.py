@@ -81,6 +81,7 @@ def test_a_file_extends_another_and_the_caller_overrides_both():
     assert found == [(7, 4, 0.5, 6), (7, 4, 0.5, 8)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", named_studies())
 def test_the_named_studies_use_settings_that_exist(name):
     for part in make_spec(name, {}, {}, {}).parts:

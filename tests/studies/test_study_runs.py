@@ -103,6 +103,7 @@ def own_results():
     return own_study(jobs=1).results
 
 
+@pytest.mark.slow
 def test_settings_on_two_ranks_equal_the_same_settings_run_alone():
     first, second = on_ranks(2, own_results)
     pd.testing.assert_frame_equal(first, second)
@@ -134,6 +135,7 @@ def long_study():
     study(**LONG, jobs=1, out="stopped")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 def test_a_stopped_study_continues_to_the_same_result(number):
     [(process, _)] = ranks = start_ranks(1, long_study)

@@ -178,6 +178,7 @@ def test_early_stopping_is_one_run_from_python_and_the_command_line():
         distsgda.train(**settings, out=result.folder)
 
 
+@pytest.mark.slow
 def test_the_command_line_names_callbacks_for_a_run_and_a_study():
     Path("own_callbacks.py").write_text("def halt(now):\n    now.log('one', 1), now.stop()\n")
     line = ["problem=quadratic", "eval_every=2", "rounds=100", "callbacks=[own_callbacks.halt]"]

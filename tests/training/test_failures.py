@@ -42,6 +42,7 @@ def straight(tmp_path_factory):
     return folder / "run"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("scene", "signals"),
     [("group", [signal.SIGKILL, signal.SIGTERM]), ("inline, two disks", [signal.SIGSTOP])],
@@ -55,6 +56,7 @@ def test_seeded_chaos(scene, signals):
     survive(scene, faults, undisturbed_run(scene, Path("undisturbed"), 18), 18)
 
 
+@pytest.mark.slow
 def test_start_on_eight_processes_and_finish_on_one(straight):
     ctrl_c = Fault(signal.SIGINT, victim=5, count=2)
     text = train(SMALL, 8, ctrl_c, code=75)
@@ -129,6 +131,7 @@ class DiskFills:
             sys.addaudithook(watch)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "full",
     [DiskFills(0, "run/metrics"), DiskFills(0, ".partial/"), DiskFills(1, ".partial/")],

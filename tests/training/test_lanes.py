@@ -28,6 +28,7 @@ def free_forks(monkeypatch):
     monkeypatch.setattr(plan, "PER_CALL", plan.PER_COMPILED_CALL)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "lanes", "at_once"),
     [

@@ -47,6 +47,7 @@ def is_gone(process):
         return True
 
 
+@pytest.mark.slow
 def test_lanes_resume_bit_for_bit_and_leave_no_process_behind():
     train(LANES, [Host(1, "straight")], free_forks)
     assert summary("straight/run")["layout"]["lanes"] == 2
@@ -59,6 +60,7 @@ def test_lanes_resume_bit_for_bit_and_leave_no_process_behind():
     assert_identical("run", "straight/run")
 
 
+@pytest.mark.slow
 def test_ranks_in_shared_memory_resume_bit_for_bit():
     train(LARGE, [Host(4, "straight")])
     assert summary("straight/run")["layout"]["shared_memory"]

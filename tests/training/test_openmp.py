@@ -40,6 +40,7 @@ print(json.dumps([during[0], spinning()]))
 BUSY = "import os; os.sched_setaffinity(0, [{}])\nwhile True: pass"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(
     sys.platform != "linux"
     or not torch.backends.openmp.is_available()

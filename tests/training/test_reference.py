@@ -82,6 +82,7 @@ def check(folder, topology, schedule, workers, radius=None, batch=2):
     assert result.summary["lambda"] == pytest.approx(spectral, abs=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("schedule", ["fixed", "decay"])
 def test_every_topology_across_four_processes(schedule):
     cases = [(topology, schedule, 6) for topology in TOPOLOGIES]
@@ -107,6 +108,7 @@ def test_full_batches():
     check(train("star", "fixed", 4, batch_size="full"), "star", "fixed", 4, batch="full")
 
 
+@pytest.mark.slow
 @real_data
 def test_auc_on_w5a_reaches_the_published_level():
     result = distsgda.train(

@@ -43,6 +43,7 @@ def straight(made):
     return made / "straight"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [

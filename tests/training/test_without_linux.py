@@ -13,6 +13,7 @@ HIDDEN = {"PYTHONPATH": Path(__file__).parents[1] / "support/like_macos", "CXX":
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="compares with a run on Linux")
 
 
+@pytest.mark.slow
 def test_a_script_trains_without_lanes():
     settings = {"workers": 40, "samples_per_worker": 8, "rounds": 100, "local_steps": 10}
     settings |= {"replicates": {"seeds": 16}, "eval_every": 100, "threads": 2, "dtype": "float64"}
