@@ -4,7 +4,7 @@ A traced step then has the key as one more input, and gives the same draws in ev
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -12,15 +12,18 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.fx import GraphModule
 from torch.nn.functional import scaled_dot_product_attention
 
 from distsgda import _torch, randomness, seeding
-from distsgda.engine.tracing import DRAWS, Untraceable, aten, is_random
+from distsgda.engine.tracing import DRAWS, Untraceable, aten, base_of, is_random, written_by
 from distsgda.per_thread import Overrides
 
 FIRST_SEED, MOST_DRAWS, MOST_ENTRIES = 0x5EED << 32, 2**22, 2**40
 RAREST_IN_16_BITS = 0.01
 """Four entries share one hash if the rounding of their probability is under 0.1% of it."""
+ENTRIES_AHEAD = 2**17
+"""Enough to hide the cost of a call, and few enough to stay in the cache."""
 WIDEST_RANGE = 2**40
 """Of integers that are drawn evenly enough from a uniform number of 52 bits."""
 
@@ -75,6 +78,37 @@ def _operator(function: Callable[..., Tensor], options: str = "") -> Any:
 
 
 UNIFORM, BERNOULLI = _operator(_uniform), _operator(_bernoulli, ", float p, ScalarType dtype")
+
+
+class DrawsAhead:
+    """Takes the random operators out of a stack's kernel, which then gets their results as inputs.
+
+    They depend on the keys alone, so one call serves both sides and many steps.
+    """
+
+    def __init__(self, kernel: GraphModule) -> None:
+        graph, self.calls, self.entries = kernel.graph, [], 0
+        changed = {base_of(target) for node in graph.nodes for target in written_by(node)}
+        keys = last = graph.find_nodes(op="placeholder")[-1]
+        for node in list(keys.users):
+            if node.target in (UNIFORM, BERNOULLI) and node not in changed:
+                self.calls.append((node.target, node.args[1:]))
+                self.entries += node.meta["val"].numel()
+                with graph.inserting_after(last):
+                    last = graph.placeholder(f"drawn{len(self.calls)}")
+                last.meta["val"] = node.meta["val"]
+                node.replace_all_uses_with(last)
+                graph.erase_node(node)
+        kernel.recompile()
+
+    def __call__(self, keys: Sequence[Tensor]) -> Iterator[tuple[Tensor, ...]]:
+        """The new inputs of each of the steps that have these keys."""
+        at_once = max(1, ENTRIES_AHEAD // max(1, self.entries))
+        for first in range(0, len(keys), at_once):
+            stacked = torch.stack([*keys[first : first + at_once]])
+            yield from zip(
+                *(draw(stacked, *rest).unbind() for draw, rest in self.calls), strict=True
+            )
 
 
 class Sampler:

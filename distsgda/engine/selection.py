@@ -21,6 +21,7 @@ from distsgda.engine.draws import Draws
 from distsgda.engine.folding import folded
 from distsgda.engine.inplace import InPlaceEngine
 from distsgda.engine.kernel_cache import cache_folder
+from distsgda.engine.keyed import DrawsAhead
 from distsgda.engine.live import LiveEngine, LiveTable
 from distsgda.engine.loop import Engine, LoopEngine
 from distsgda.engine.stack import Stack
@@ -112,15 +113,16 @@ class EngineSelector:
             lambda: vectorise(graph, self.stacks[0], self.table, self.example)
         )
         on_cpu = self.step.functional.device.type == "cpu"
+        ahead = DrawsAhead(kernel)
         lean = self._everywhere(lambda: folded(kernel))
         sizes = _result_sizes(lean)
         repays = any(
             self.world.gather(on_cpu and self.repays_compiling(len(lean.graph.nodes), sizes))
         )
-        engine = VectorisedEngine(lean, self.stacks, self.table)
+        engine = VectorisedEngine(lean, ahead, self.stacks, self.table)
         if wanted == "compiled" or (wanted == "auto" and repays):
             try:
-                return self._replayed(self._everywhere(lambda: self._compiled(kernel)))
+                return self._replayed(self._everywhere(lambda: self._compiled(kernel, ahead)))
             except Untraceable as obstacle:
                 if wanted == "compiled":
                     raise
@@ -148,14 +150,15 @@ class EngineSelector:
             raise Untraceable("its full batches differ in size")
         return self.trial.graph or trace_step(self.step, *self.trial.arguments())
 
-    def _compiled(self, kernel: GraphModule) -> Engine:
+    def _compiled(self, kernel: GraphModule, ahead: DrawsAhead) -> Engine:
         if not has_compiler():
             raise Untraceable("there is no C++ compiler")
         leaves, columns = self.stacks[0].leaves(), pytree.tree_leaves(self.table.columns)
         arguments = [*leaves, *columns, self.example.rows[0], *self.example.given.tensors()]
+        arguments += next(ahead(self.example.given.keys), ())
         places = range(len(leaves), len(leaves) + len(columns))
         compiled = compile_kernel(kernel, arguments, places, self.threads)
-        return self._checked(VectorisedEngine(compiled, self.stacks, self.table))
+        return self._checked(VectorisedEngine(compiled, ahead, self.stacks, self.table))
 
     def _checked(self, engine: Engine) -> Engine:
         first = [leaf[0] for leaf in self.stacks[0].leaves()]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from distsgda import _torch
 from distsgda._torch import pytree
 from distsgda.data.rows import Rows, take
 from distsgda.engine.draws import Draw, Draws
+from distsgda.engine.keyed import DrawsAhead
 from distsgda.engine.loop import Engine
 from distsgda.engine.stack import Stack
 from distsgda.engine.step import REPLICA_AXES, StepInputs
@@ -27,7 +29,10 @@ LARGE_CONSTANT = 2**14
 class VectorisedEngine(Engine):
     """Runs a kernel for a whole stack: a traced graph as it is, or its compiled form."""
 
-    def __init__(self, kernel: Kernel | GraphModule, stacks: Sequence[Stack], table: Rows) -> None:
+    def __init__(
+        self, kernel: Kernel | GraphModule, ahead: DrawsAhead, stacks: Sequence[Stack], table: Rows
+    ) -> None:
+        self.ahead = ahead
         self.kernel, self.name = (
             kernel,
             "vectorised" if isinstance(kernel, GraphModule) else "compiled",
@@ -39,9 +44,13 @@ class VectorisedEngine(Engine):
 
     def local_steps(self, steps: Iterable[Draw], draws: Draws, round: int) -> None:
         kernel = self.kernel
+        drawn: Iterable[tuple[Tensor, ...]] = repeat(())
+        if self.ahead.calls:
+            steps = list(steps)
+            drawn = self.ahead([given.keys[0] for _, given in steps])
         # The sides take turns, so that the second finds the batch in the cache.
-        for rows, given in steps:
-            shared = given.tensors()
+        for (rows, given), random in zip(steps, drawn, strict=False):
+            shared = given.tensors() + random
             for operands, side_rows in zip(self.operands, rows, strict=True):
                 kernel([*operands, side_rows, *shared])
 
