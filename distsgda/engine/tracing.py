@@ -174,12 +174,11 @@ def _has_unknown_shape(node: Node) -> bool:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """Torch logs a failed trace with a stack dump, and warns where vmap has to loop."""
+    """Torch logs a failed trace with a stack dump."""
     previous = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
-        with _torch.without_vmap_warnings():
-            yield
+        yield
     finally:
         logging.disable(previous)
 

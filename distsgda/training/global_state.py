@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 import torch
 import torch.utils.deterministic
 
+from distsgda import _torch
 from distsgda.environment import variables
 from distsgda.errors import Interrupted
 from distsgda.forking import STOP_SIGNALS
@@ -34,6 +35,7 @@ def repeatable(device: str = "cpu") -> Iterator[None]:
         stack.enter_context(preserved_globals())  # Runs in several threads take turns from here.
         stack.enter_context(_deterministic(device))
         stack.enter_context(_full_precision())
+        stack.enter_context(_torch.without_vmap_warnings())
         stack.enter_context(short_spins_when_busy())
         yield
 

@@ -103,3 +103,8 @@ def test_own_randomness_is_shared_by_twins_and_layouts_but_not_by_workers():
 def test_a_loss_that_uses_a_parameters_data_gets_its_intervals_on_a_stacked_engine():
     settings = {"replicates": {"seeds": 2}, "test_data": zoo.shards()[0], "engine": "vectorised"}
     assert zoo.train(zoo.build(zoo.clipped_in_place), **settings).summary["status"] == "finished"
+
+
+def test_attention_prints_none_of_vmaps_warnings(capfd, recwarn):
+    zoo.train(zoo.build(zoo.attention), dtype="float32", test_data=zoo.shards()[0])
+    assert "batching rule" not in capfd.readouterr().err + str([w.message for w in recwarn])
