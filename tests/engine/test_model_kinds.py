@@ -106,5 +106,10 @@ def test_a_loss_that_uses_a_parameters_data_gets_its_intervals_on_a_stacked_engi
 
 
 def test_attention_prints_none_of_vmaps_warnings(capfd, recwarn):
-    zoo.train(zoo.build(zoo.attention), dtype="float32", test_data=zoo.shards()[0])
+    def loss(x, y, batch):  # vmap refuses `requires_grad_`, so evaluation replays a trace.
+        batch["rows"].detach().requires_grad_()
+        return zoo.on_tokens(x, y, batch)
+
+    problem = zoo.against_linear(zoo.build(zoo.Attending), loss)
+    zoo.train(problem, dtype="float32", test_data=zoo.shards()[0])
     assert "batching rule" not in capfd.readouterr().err + str([w.message for w in recwarn])
