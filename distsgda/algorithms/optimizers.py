@@ -269,6 +269,12 @@ def _for_player(
             f"{key} has maximize=True, which would reverse its player's steps: leave that out, "
             "since y maximises already."
         )
+    other = _built(factory, start, lr + 1)[0]
+    if [g.get("lr") for g in other.param_groups] == [g.get("lr") for g in built.param_groups]:
+        raise InputError(
+            f"{key} ignores the rate that it is called with, so the setting would have no effect: "
+            "pass it on, as in lambda parameters, lr: torch.optim.AdamW(parameters, lr=lr)."
+        )
     names = {parameter: name for name, parameter in parameters.items()}
     if any(each not in names for group in built.param_groups for each in group["params"]):
         raise InputError(f"{key} must optimize the parameters that it is called with, no others.")

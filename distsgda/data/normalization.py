@@ -4,8 +4,9 @@ The norms of the normalised rows give the bounds their constants, and problems t
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields, replace
+from os import PathLike
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -137,6 +138,7 @@ def prepare(preprocessing: dict[str, Any], raw: Any) -> torch.Tensor:
     if "width" not in preprocessing:
         raise InputError("This run's data was no table of features: pass rows to the model as is.")
     scaling = Scaling(**{field.name: preprocessing[field.name] for field in fields(Scaling)})
+    raw = _with_names(raw)
     if "encoding" in preprocessing:
         raw = encoded(preprocessing["encoding"], raw, "the DataFrame")
     rows = _raw_matrix(raw, preprocessing.get("features"), scaling.width)
@@ -148,6 +150,20 @@ def prepare(preprocessing: dict[str, Any], raw: Any) -> torch.Tensor:
     entries = rows.tocoo()
     places = torch.from_numpy(np.stack(entries.coords))
     return torch.sparse_coo_tensor(places, entries.data, entries.shape, check_invariants=True)
+
+
+def _with_names(raw: Any) -> Any:
+    """Rows that name their cells, as dicts and a DataFrame's row do, as a DataFrame."""
+    import pandas as pd
+
+    if isinstance(raw, str | PathLike):
+        raise InputError("prepare takes rows, and not a path: read it first, as by pd.read_csv.")
+    if isinstance(raw, pd.Series) and all(isinstance(name, str) for name in raw.index):
+        raw = raw.to_dict()
+    if isinstance(raw, Mapping):
+        return pd.DataFrame({name: pd.Series(cells).to_numpy() for name, cells in raw.items()})
+    is_records = isinstance(raw, list | tuple) and raw and isinstance(raw[0], Mapping)
+    return pd.DataFrame(raw) if is_records else raw
 
 
 def encoded(stored: dict[str, Any], raw: Any, name: str) -> Matrix:

@@ -146,6 +146,10 @@ def as_matrix(member: Any, name: str) -> Matrix:
         member.sum_duplicates()
         member.eliminate_zeros()
         return member
+    if isinstance(member, torch.utils.data.DataLoader):
+        raise InputError(
+            f"{name} is a DataLoader, and workers draw their own batches: give its .dataset."
+        )
     if isinstance(member, torch.Tensor):
         if member.layout != torch.strided:
             raise InputError(f"{name} holds a sparse tensor. Give a SciPy sparse matrix instead.")

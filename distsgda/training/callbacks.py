@@ -294,7 +294,7 @@ def with_checked_callbacks(arguments: TrainingArguments) -> TrainingArguments:
         if not callable(callback) or isinstance(callback, type):
             raise InputError(
                 "callbacks must be a list of functions of one argument, such as "
-                f"distsgda.EarlyStopping('auc/test'), and it has {callback!r}."
+                f"distsgda.EarlyStopping('auc/validation'), and it has {callback!r}."
             )
     stopper = early_stopping_of(config)
     if stopper is None and (exact := [c for c in callbacks if type(c) is EarlyStopping]):

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, is_dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -73,11 +73,18 @@ class TrainingArguments:
         callbacks = settings.pop("callbacks", None) or ()
         if isinstance(settings.get("start_from"), Result):
             settings["start_from"] = settings["start_from"].folder
+        if not isinstance(start := settings.get("start_from"), str | os.PathLike | None):
+            raise InputError(
+                f"start_from takes a Result or a run's folder, not a {type(start).__name__}: "
+                "to start from one model, make it the Problem's x and y."
+            )
+        if is_dataclass(stopping := settings.get("early_stopping")):  # An `EarlyStopping`.
+            settings["early_stopping"] = vars(stopping)
         code = {}
         for group, kinds in (("problem", Problem | Callable), ("algorithm", Algorithm)):
             if not is_setting(settings.get(group)):
                 given = code[group] = settings[group]
-                if not isinstance(given, kinds):
+                if not isinstance(given, kinds) or isinstance(given, torch.nn.Module):
                     raise InputError(
                         f"{group} must be a name or an instance of distsgda.{group.title()}, "
                         f"not {type(given).__name__}."

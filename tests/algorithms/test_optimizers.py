@@ -379,6 +379,7 @@ class NeverMoves(distsgda.Algorithm):
         ({"optimizer": partial(optim.Adam, lr=0.1)}, "pass lr=0.1"),
         ({"optimizer": {"name": "adam", "momentum": 0.9}}, "belongs to optimizer=sgd or rmsprop"),
         ({"optimizer_dual": partial(optim.Adam, maximize=True)}, "y maximises already"),
+        ({"optimizer": lambda parameters, lr: optim.Adam(parameters)}, "ignores the rate"),
         ({"optimizer": "python"}, "came from Python"),
         ({"optimizer": "adam", "algorithm": "adam"}, "use algorithm=sgda"),
         ({"optimizer": "adam", "algorithm": NeverMoves()}, "never calls step.move"),

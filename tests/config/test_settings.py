@@ -10,6 +10,7 @@ from pathlib import Path
 import hydra
 import numpy as np
 import pytest
+import torch
 import yaml
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.utils import JobRuntime
@@ -264,3 +265,16 @@ def test_a_call_imports_from_the_current_folder_and_leaves_the_process_as_it_was
         before = state()
         CALLS[call](f"own_{call}.build")
         assert state() == before
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"problem": torch.nn.Linear(2, 1)}, "instance of distsgda.Problem, not Linear"),
+        ({"data": torch.utils.data.DataLoader(range(9))}, "give its .dataset"),
+        ({"start_from": torch.nn.Linear(2, 1)}, "a Result or a run's folder, not a Linear"),
+    ],
+)
+def test_a_torch_object_in_the_wrong_place_is_named(keywords, message):
+    with pytest.raises(distsgda.InputError, match=message):
+        distsgda.train(**keywords)

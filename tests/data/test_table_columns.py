@@ -337,3 +337,15 @@ def test_adult_trains_on_all_its_columns(tmp_path):
         from_file(folder / "adult.data", **paths),
     )
     assert torch.equal(named[1].test.table.columns[0], files[1].test.table.columns[0])
+
+
+def test_prepare_matches_every_kind_of_named_row_by_name():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"age": rng.normal(50, 9, 60), "bmi": rng.normal(25, 1, 60)})
+    result = distsgda.train(data=table.assign(label=np.arange(60) % 2), workers=2, rounds=1)
+    row = {"bmi": 24.0, "age": 61.0}
+    expected = result.prepare([[61.0, 24.0]])
+    for named in (row, [row], pd.Series(row), {name: [cell] for name, cell in row.items()}):
+        assert result.prepare(named).tolist() == expected.tolist()
+    with pytest.raises(InputError, match="not a path"):
+        result.prepare("rows.csv")

@@ -250,3 +250,9 @@ def test_the_f1_example_stops_early_with_the_final_models_figure():
     result = names["result"]
     assert result.summary["round"] < 500
     assert result.summary["metrics"]["f1/validation"] == names["f1_of"](result.model()) > 0.85
+
+
+def test_early_stopping_takes_the_callback_as_its_setting():
+    stopping = distsgda.EarlyStopping("distance_from_start", patience=1, mode="min")
+    result = distsgda.train("quadratic", early_stopping=stopping, eval_every=1)
+    assert result.summary["round"] == 2
